@@ -1,0 +1,62 @@
+// The three float types, converted without branches so that loops over them vectorise.
+#pragma once
+
+#include "../common.h"
+
+// Compiles a function for several instruction sets; the loader picks one.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define PRELAYER_VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define PRELAYER_VECTORISED
+#endif
+
+namespace prelayer::cpu {
+
+struct Float32 {
+  float value;
+
+  PRELAYER_INLINE float widen() const { return value; }
+  static PRELAYER_INLINE Float32 round(float value) { return {value}; }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  PRELAYER_INLINE float widen() const { return bit_cast<float>(uint32_t{bits} << 16); }
+  static PRELAYER_INLINE BFloat16 round(float value) {
+    const auto word = bit_cast<uint32_t>(value);
+    const uint32_t nearest_even = (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+    return {static_cast<uint16_t>(value != value ? 0x7FC0 : nearest_even)};
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+
+  PRELAYER_INLINE float widen() const {
+    const int32_t size = bits & 0x7FFF;
+    // The exponent's bias grows by 112; infinity and NaN need as much again to fill the wider field.
+    const int32_t normal = (size << 13) + (size >= 0x7C00 ? 224 << 23 : 112 << 23);
+    const auto subnormal = bit_cast<int32_t>(static_cast<float>(size) * 0x1p-24f);
+    return bit_cast<float>(static_cast<uint32_t>(size < 0x400 ? subnormal : normal) | (bits & 0x8000u) << 16);
+  }
+  static PRELAYER_INLINE Float16 round(float value) {
+    const auto word = bit_cast<uint32_t>(value);
+    const auto size = static_cast<int32_t>(word & 0x7FFFFFFF);
+    const int32_t normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    // Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+    const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(size) + 0.5f) - (126 << 23);
+    const int32_t finite = size < 113 << 23 ? subnormal : (normal < 0x7C00 ? normal : 0x7C00);
+    return {static_cast<uint16_t>((size > 0x7F800000 ? 0x7E00 : finite) | (word >> 16 & 0x8000))};
+  }
+};
+
+// Calls body with a value of the element type that `dtype` names.
+template <typename Body>
+PRELAYER_INLINE void with_float_type(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(Float32{});
+  if (dtype == DType::kFloat16) return body(Float16{});
+  body(BFloat16{});
+}
+
+}  // namespace prelayer::cpu

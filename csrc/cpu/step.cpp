@@ -1,0 +1,79 @@
+#include "step.h"
+
+#include <algorithm>
+
+#include "floats.h"
+#include "parallel.h"
+
+namespace prelayer::cpu {
+namespace {
+
+// Less work than this is not worth waking a thread for.
+constexpr int64_t kBytesPerThread = 64 * 1024;
+constexpr int64_t kPositionsPerThread = 2048;
+
+template <typename T>
+PRELAYER_VECTORISED void scale_row(T* __restrict to, const T* __restrict from, int32_t count, float scale) {
+  for (int32_t i = 0; i < count; ++i) to[i] = T::round(from[i].widen() * scale);
+}
+
+template <typename T>
+void write_row(const Step& step, int32_t token, RowSource source) {
+  char* to = step.embeds.row(token);
+  const int64_t to_stride = step.embeds.column_stride;
+  const int64_t from_stride = source.from_weight ? step.weight.column_stride : sizeof(T);
+  const bool scaled = source.from_weight && step.embed_scale != 1.0f;
+
+  if (to_stride != sizeof(T) || from_stride != sizeof(T)) {
+    for (int64_t i = 0; i < step.hidden; ++i) {
+      const T value = source.data ? *reinterpret_cast<const T*>(source.data + i * from_stride) : T{};
+      *reinterpret_cast<T*>(to + i * to_stride) = scaled ? T::round(value.widen() * step.embed_scale) : value;
+    }
+  } else if (source.data == nullptr) {
+    memset(to, 0, step.hidden * sizeof(T));
+  } else if (scaled) {
+    scale_row(reinterpret_cast<T*>(to), reinterpret_cast<const T*>(source.data), step.hidden, step.embed_scale);
+  } else {
+    memmove(to, source.data, step.hidden * sizeof(T));
+  }
+}
+
+template <Op op>
+void run_tokens(const Step& step, int32_t begin, int32_t end) {
+  Request request;
+  for (int32_t token = begin; token < end; ++token) {
+    if (!request.covers(token)) request = step.batch.owner(token);
+    const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
+    if constexpr (op != Op::kOverlayEmbeds) write_position<op>(step, request, token, id);
+    if constexpr (writes_rows(op)) {
+      RowSource source;
+      if (step.batch.has_slot(request.slot)) source = row_source(step, request, token, step.look_up(id));
+      if (op == Op::kOverlayEmbeds && source.data == nullptr) continue;
+      with_float_type(step.embeds.dtype, [&](auto type) { write_row<decltype(type)>(step, token, source); });
+    }
+  }
+}
+
+}  // namespace
+
+template <Op op>
+void run_step(const Step& step) {
+  validate<op>(step);
+  const Batch& batch = step.batch;
+  // Only the fused step writes to padding.
+  const int64_t count = op == Op::kPrepareInputs ? batch.num_tokens : batch.query_start_loc[batch.num_reqs];
+  int64_t grain = kPositionsPerThread;
+  if constexpr (writes_rows(op)) {
+    grain = std::max<int64_t>(1, kBytesPerThread / (int64_t{step.hidden} * element_size(step.embeds.dtype)));
+  }
+  parallel_for(count, grain, [&step](int64_t begin, int64_t end) {
+    run_tokens<op>(step, static_cast<int32_t>(begin), static_cast<int32_t>(end));
+  });
+}
+
+template void run_step<Op::kPrepareInputs>(const Step&);
+template void run_step<Op::kPreparePositions>(const Step&);
+template void run_step<Op::kOverlayEmbeds>(const Step&);
+template void run_step<Op::kDensePositions>(const Step&);
+
+}  // namespace prelayer::cpu

@@ -1,0 +1,109 @@
+// Finds what is wrong with a batch before anything is written, and says so.
+#include <set>
+
+#include "../message.h"
+#include "step.h"
+
+namespace prelayer::cpu {
+namespace {
+
+const char* dtype_name(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return "float32";
+    case DType::kFloat16:
+      return "float16";
+    case DType::kBFloat16:
+      return "bfloat16";
+    default:
+      return "integer";
+  }
+}
+
+template <typename Entry>
+void check_table(const Table<Entry>& table, const char* name, const char* output, const char* unit) {
+  if (table.rows == nullptr) return;
+  const Header header = table.header();
+  PRELAYER_REQUIRE(header.stamp == table.stamp, name,
+                   " was not made by a state object of this process. A table holds addresses, so it cannot "
+                   "be saved: pass a live table to a saved program as an input");
+  PRELAYER_REQUIRE(table.usable(), output, " has ", table.width, " ", dtype_name(table.dtype), " ", unit, ", but ",
+                   name, " was made for ", header.width, " ", dtype_name(header.dtype), " ", unit);
+}
+
+void check_offsets(const Batch& batch) {
+  int64_t previous = 0;
+  for (int32_t b = 0; b <= batch.num_reqs; ++b) {
+    const int64_t offset = batch.query_start_loc[b];
+    std::string rule;
+    if (b == 0 && offset != 0) {
+      rule = "it must start at 0";
+    } else if (offset < previous) {
+      rule = message("it must not fall below the ", previous, " before it");
+    } else if (offset > batch.num_tokens) {
+      rule =
+          message("the step has room for ", batch.num_tokens, " tokens (max_num_tokens, or the size of the tensors)");
+    }
+    if (!rule.empty()) throw std::out_of_range(message("query_start_loc[", b, "] is ", offset, ", but ", rule));
+    previous = offset;
+  }
+}
+
+std::string describe(const Step& step, Fault fault, int32_t b, int32_t token) {
+  const Batch& batch = step.batch;
+  const Request request = batch[b];
+  const int64_t slot = request.slot, at = batch.per_token ? token : slot;
+  switch (fault) {
+    case kBadSlot:
+      return message("idx_mapping[", b, "] is ", slot, ", but there are ", batch.num_slots, " slots");
+    case kBadIndex:
+      return message("num_computed_tokens[", at, "] is ", batch.num_computed_tokens[at], ", outside 0 to 2^62");
+    case kBadId:
+      return message("input_ids[", token, "] is ", step.input_ids[token], ", outside the vocabulary",
+                     step.sharded ? "" : message(" of ", step.vocab_stop), ", and no row span covers it");
+    case kBadPrefillLen:
+      return message("prefill_lens[", slot, "] is ", step.prefill_lens[slot], ", over max_model_len ",
+                     step.position_table.rows ? step.position_table.header().max_model_len : step.max_model_len);
+    default:
+      return message("num_computed_tokens[", at, "] is ", batch.num_computed_tokens[at],
+                     ", which with the request's delta overflows int32 positions");
+  }
+}
+
+}  // namespace
+
+template <Op op>
+void validate(const Step& step) {
+  check_table(step.row_table, "row_table", "embeds", "columns");
+  check_table(step.position_table, "position_table", "positions", "axes");
+  check_offsets(step.batch);
+
+  std::string problem;
+  std::set<int64_t> slots;
+  for (int32_t b = 0; b < step.batch.num_reqs; ++b) {
+    const Request request = step.batch[b];
+    for (auto token = static_cast<int32_t>(request.start); token < request.stop; ++token) {
+      const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : 0;
+      const Fault fault = visit_token<op>(step, request, token, id, [](int, Position) {});
+      if (fault == kNoFault) continue;
+      if (problem.empty()) problem = describe(step, fault, b, token);
+      if (fault != kBadSlot) slots.insert(request.slot);
+      break;
+    }
+  }
+  if (problem.empty()) return;
+  // python/prelayer/state/faults.py reads this list back.
+  const char* separator = "; slots at fault: ";
+  for (const int64_t slot : slots) {
+    problem += message(separator, slot);
+    separator = ", ";
+  }
+  throw std::out_of_range(problem);
+}
+
+template void validate<Op::kPrepareInputs>(const Step&);
+template void validate<Op::kPreparePositions>(const Step&);
+template void validate<Op::kOverlayEmbeds>(const Step&);
+template void validate<Op::kDensePositions>(const Step&);
+
+}  // namespace prelayer::cpu

@@ -1,0 +1,20 @@
+// The CUDA kernels' launchers. Each queues one kernel on `stream` and never waits for the device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "../step.h"
+
+namespace prelayer::cuda {
+
+template <Op op>
+cudaError_t launch_step(const Step& step, cudaStream_t stream);
+
+// The most that one launch_writes takes: it travels among the kernel's arguments.
+constexpr int32_t kMaxScriptBytes = 4000;
+
+// Applies a script of small writes, each a device address (8 bytes), a size in bytes (4) and that much
+// data, a multiple of 4.
+cudaError_t launch_writes(const char* script, int32_t num_bytes, cudaStream_t stream);
+
+}  // namespace prelayer::cuda

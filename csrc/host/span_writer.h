@@ -1,0 +1,76 @@
+// Encodes position spans, in token order, as span.h lays them out.
+#pragma once
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "../span.h"
+
+namespace prelayer::host {
+
+using Axes = std::array<int32_t, kMaxDims>;
+
+struct Shape {
+  int32_t width = kOneRow;
+  Axes column_step{};
+  Axes row_step{};
+};
+
+class SpanWriter {
+ public:
+  explicit SpanWriter(int num_dims) : num_dims_(num_dims) {}
+
+  int32_t num_spans() const { return static_cast<int32_t>(starts_.size()); }
+  int32_t num_tokens() const { return num_tokens_; }
+
+  void add_grid(int32_t length, const Axes& base, const Shape& shape) {
+    const auto key = std::make_tuple(shape.width, shape.column_step, shape.row_step);
+    const auto [known, is_new] = shapes_.try_emplace(key, static_cast<int32_t>(pool_.size()));
+    if (is_new) {
+      pool_.push_back(shape.width);
+      append(pool_, shape.column_step);
+      append(pool_, shape.row_step);
+    }
+    open_span(known->second, base);
+    num_tokens_ += length;
+    in_raw_span_ = false;
+  }
+
+  // Consecutive raw tokens share one span.
+  void add_raw_token(const Axes& values) {
+    if (!in_raw_span_) {
+      open_span(static_cast<int32_t>(pool_.size()), Axes{});
+      pool_.push_back(0);
+    }
+    append(pool_, values);
+    ++num_tokens_;
+    in_raw_span_ = true;
+  }
+
+  std::vector<int32_t> words() const {
+    std::vector<int32_t> all = starts_;
+    all.insert(all.end(), spans_.begin(), spans_.end());
+    all.insert(all.end(), pool_.begin(), pool_.end());
+    return all;
+  }
+
+ private:
+  void append(std::vector<int32_t>& to, const Axes& axes) const {
+    to.insert(to.end(), axes.begin(), axes.begin() + num_dims_);
+  }
+
+  void open_span(int32_t shape_offset, const Axes& base) {
+    starts_.push_back(num_tokens_);
+    spans_.push_back(shape_offset);
+    append(spans_, base);
+  }
+
+  int num_dims_;
+  int32_t num_tokens_ = 0;
+  bool in_raw_span_ = false;
+  std::vector<int32_t> starts_, spans_, pool_;
+  std::map<std::tuple<int32_t, Axes, Axes>, int32_t> shapes_;
+};
+
+}  // namespace prelayer::host

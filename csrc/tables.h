@@ -1,0 +1,97 @@
+// The two pointer tables. Each is an int32 tensor whose row 0 is a Header and whose row 1 + slot is that
+// slot's entry. A row of zeros is a plain text request. python/prelayer/state/tables.py writes them.
+#pragma once
+
+#include "span.h"
+
+namespace prelayer {
+
+// Bits of the word that opens every table row. python/prelayer/state/faults.py puts them into words.
+enum Fault : int32_t {
+  kNoFault = 0,
+  kBadTable = 1,
+  kBadOffsets = 2,
+  kBadSlot = 4,
+  kBadIndex = 8,
+  kBadId = 16,
+  kBadPrefillLen = 32,
+  kPositionOverflow = 64,
+};
+
+struct alignas(16) Header {
+  int32_t faults;  // of every slot, and those that belong to none
+  int32_t width;   // hidden size, or number of position axes
+  DType dtype;     // of the rows; for positions, kFloat32 if they may be fractional, else kInt64
+  int32_t max_model_len;
+  int64_t stamp;     // of the process whose addresses the entries hold
+  int64_t bad_slot;  // a slot number that raised kBadSlot
+};
+
+struct RowSpan {
+  int32_t start;
+  int32_t stop;
+  const char* data;
+  int64_t row_stride;
+};
+
+struct alignas(16) RowEntry {
+  int32_t faults;
+  int32_t unused;
+  int32_t num_later;
+  int32_t end;           // stop of the last span
+  const RowSpan* later;  // the spans after the first, ascending
+  RowSpan first;         // held here, because most requests have no other
+
+  // The row of the token at `index`, or null if no span covers it.
+  PRELAYER_INLINE const char* find(int64_t index) const {
+    if (index >= end) return nullptr;
+    RowSpan span = first;
+    if (index >= first.stop) {
+      const RowSpan* spans = later;
+      span = spans[last_at_most(num_later, index, [spans](int32_t i) { return read(&spans[i].start); })];
+    }
+    const bool covered = index >= span.start && index < span.stop;
+    return covered ? span.data + (index - span.start) * span.row_stride : nullptr;
+  }
+};
+
+struct alignas(16) PositionEntry {
+  int32_t faults;
+  int32_t num_tokens;
+  SpanList spans;
+};
+
+static_assert(sizeof(Header) == 32 && sizeof(RowEntry) == 48 && sizeof(PositionEntry) == 32);
+
+// Reads a header or an entry whole, so that a GPU waits for memory once.
+template <typename Record>
+PRELAYER_INLINE Record read_record(const Record* address) {
+#ifdef __CUDA_ARCH__
+  struct Vectors {
+    uint4 at[sizeof(Record) / 16];
+  } vectors;
+#pragma unroll
+  for (int i = 0; i < sizeof(Record) / 16; ++i) vectors.at[i] = __ldg(reinterpret_cast<const uint4*>(address) + i);
+  return bit_cast<Record>(vectors);
+#else
+  return *address;
+#endif
+}
+
+template <typename Entry>
+struct Table {
+  Entry* rows = nullptr;
+  // What the header must say before any address is followed.
+  int64_t stamp = 0;
+  int32_t width = 0;
+  DType dtype = DType::kOther;
+
+  PRELAYER_INLINE Header header() const { return read_record(reinterpret_cast<const Header*>(rows)); }
+  PRELAYER_INLINE Entry operator[](int64_t slot) const { return read_record(rows + 1 + slot); }
+  PRELAYER_INLINE bool usable() const {
+    const Header found = header();
+    return (found.stamp == stamp) & (found.width == width) & (found.dtype == dtype);
+  }
+};
+
+}  // namespace prelayer

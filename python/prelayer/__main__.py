@@ -1,0 +1,5 @@
+import sys
+
+from prelayer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""Argument checks whose errors name the argument and show its value."""
+
+import operator
+import reprlib
+from typing import Any
+
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def show(value: object) -> str:
+    """A repr that stays short however large the value is."""
+    return _SHORT.repr(value)
+
+
+def whole(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, got {show(value)}")
+
+
+def bounded(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
+    number = whole(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number

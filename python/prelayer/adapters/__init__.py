@@ -1,0 +1,1 @@
+"""Rows that come from files: soft prompts and prompt embeddings."""

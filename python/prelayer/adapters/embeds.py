@@ -1,0 +1,27 @@
+"""Prompt embeddings that a client sends."""
+
+import os
+from pathlib import Path
+
+from torch import Tensor
+
+from prelayer._checks import show
+from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors
+
+
+def load_embeds(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Tensor:
+    """[n, hidden] from a safetensors file or its bytes. A pickle is never opened.
+
+    The file holds one tensor, or several of which one is named "prompt_embeds". [1, n, hidden] is taken too.
+    """
+    if isinstance(path_or_bytes, bytes | bytearray | memoryview):
+        source, data = "the embeddings data", bytes(path_or_bytes)
+    elif isinstance(path_or_bytes, str | os.PathLike):
+        source, data = os.fspath(path_or_bytes), Path(path_or_bytes).read_bytes()
+    else:
+        raise TypeError(f"path_or_bytes must be a path or bytes, got {show(path_or_bytes)}")
+    tensors = read_safetensors(data, source)
+    if len(tensors) != 1 and "prompt_embeds" not in tensors:
+        raise ValueError(f"{source} must hold one tensor, or one named 'prompt_embeds', got {show(sorted(tensors))}")
+    rows = tensors.get("prompt_embeds", next(iter(tensors.values())))
+    return checked_file_rows(rows[0] if rows.dim() == 3 and len(rows) == 1 else rows, source)

@@ -1,0 +1,36 @@
+"""The `prelayer` command. Results go to stdout; progress and errors go to stderr."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from prelayer._version import __version__
+from prelayer.cli import generate, info
+from prelayer.cli.terminal import describe, note
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
+    parser.add_argument("--version", action="version", version=f"prelayer {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (generate, info):
+        subparser = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+        )
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print JSON, for programs to read")
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `prelayer ... | head`; Python would complain again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        note(f"prelayer: error: {describe(error)}")
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,92 @@
+"""The requests file of `prelayer generate`: a JSON object per line."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from prelayer._checks import show
+from prelayer._files import parse_object, read_text
+from prelayer.adapters.embeds import load_embeds
+from prelayer.adapters.peft import load_soft_prompt
+from prelayer.cli.terminal import describe
+
+_PROMPTS = {"prompt": str, "messages": list, "prompt_token_ids": list, "prompt_embeds": str}
+_FIELDS = {**_PROMPTS, "adapter": str, "task_id": int}
+_KINDS = {str: "a string", list: "a list", int: "an integer"}
+
+
+@dataclass
+class Line:
+    """One request, with its files loaded; or its `error`."""
+
+    source: str
+    fields: dict[str, Any]
+    soft_prompt: Tensor | None = None
+    prompt_embeds: Tensor | None = None
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        parts = ["embeddings"] if self.prompt_embeds is not None else []
+        parts += [f"adapter {self.fields['adapter']}"] if "adapter" in self.fields else []
+        return ", ".join(parts) or ("unread" if self.error and not self.fields else "plain")
+
+
+def read_requests(path: Path) -> list[Line]:
+    """Raises only if the file as a whole is unusable. Blank lines are skipped."""
+    load_adapter = functools.cache(load_soft_prompt)
+    lines = []
+    for number, text in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), start=1):
+        if not text.strip():
+            continue
+        line = Line(f"{path.name}, line {number}", {})
+        lines.append(line)
+        try:
+            line.fields = fields = _checked_fields(parse_object(text, "the request"))
+            if "adapter" in fields:
+                line.soft_prompt = load_adapter(path.parent / fields["adapter"], fields.get("task_id"))
+            if "prompt_embeds" in fields:
+                line.prompt_embeds = load_embeds(path.parent / fields["prompt_embeds"])
+        except (OSError, TypeError, ValueError) as error:
+            line.error = describe(error)
+    if not lines:
+        raise ValueError(f"{path} holds no requests")
+    return lines
+
+
+def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
+    for name, value in request.items():
+        if name not in _FIELDS:
+            raise ValueError(f"unknown field {show(name)}; the fields are {', '.join(_FIELDS)}")
+        if value is not None and type(value) is not _FIELDS[name]:
+            raise TypeError(f"{name} must be {_KINDS[_FIELDS[name]]}, got {show(value)}")
+    fields = {name: value for name, value in request.items() if value is not None}
+    prompts = [name for name in _PROMPTS if name in fields]
+    if len(prompts) != 1:
+        raise ValueError(f"give exactly one of {', '.join(_PROMPTS)}; got {' and '.join(prompts) or 'none'}")
+    if "task_id" in fields and "adapter" not in fields:
+        raise ValueError(f"task_id is {fields['task_id']}, but there is no adapter")
+    for i, message in enumerate(fields.get("messages", ())):
+        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise TypeError(f"messages[{i}] must have a string role and content, got {show(message)}")
+    return fields
+
+
+def token_ids(line: Line, tokenizer: Any) -> list[int]:
+    """The ids of a line's text, if it has any."""
+    fields = line.fields
+    name = "prompt" if "prompt" in fields else "messages"
+    if name not in fields:
+        return list(fields.get("prompt_token_ids", ()))
+    try:
+        if name == "prompt":
+            return list(tokenizer(fields[name])["input_ids"])
+        return list(
+            tokenizer.apply_chat_template(fields[name], add_generation_prompt=True, return_dict=True)["input_ids"]
+        )
+    except Exception as error:  # a chat template is a program, and may raise anything
+        raise ValueError(f"{name} {show(fields[name])} cannot be tokenized: {error}") from error

@@ -1,0 +1,1 @@
+"""Hooks into other libraries. Each module imports the library that it serves."""

@@ -1,0 +1,174 @@
+"""Greedy generation for a batch of mixed requests, on transformers' continuous-batching engine."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from prelayer._checks import bounded
+from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
+from prelayer.state.rows import check_rows
+
+# The engine would otherwise fill most of the machine's memory with cache. Requests queue for what is left.
+_MAX_CACHE_TOKENS = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A prompt, in the order the model reads it: `soft_prompt`, `prompt_embeds`, then `token_ids`."""
+
+    token_ids: Sequence[int] = ()
+    soft_prompt: Tensor | None = None
+    prompt_embeds: Tensor | None = None
+
+
+@dataclasses.dataclass
+class Result:
+    """The generated tokens, or why there are none."""
+
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    error: str | None = None
+
+
+_Prompt = tuple[list[int], list[tuple[int, Tensor]]]
+
+
+def generate(
+    model: Any,
+    requests: Sequence[Request],
+    *,
+    max_new_tokens: int = 32,
+    max_batch_tokens: int = 256,
+    eos_token_id: int | Sequence[int] | None = None,
+    compile: bool = True,
+    page_size: int = 16,
+    max_row_sets: int = 256,
+    on_progress: Callable[[int], object] | None = None,
+) -> list[Result]:
+    """A result per request, in order. A bad request fails alone.
+
+    Args:
+        model: A transformers causal language model.
+        max_batch_tokens: The most tokens in a step. Longer prompts are prefilled in chunks.
+        eos_token_id: Tokens that end a request. With None, every request runs to `max_new_tokens`.
+        compile: Run the steps under torch.compile.
+        page_size: Tokens in a block of the KV cache, the unit in which prefixes are shared.
+        max_row_sets: Different soft prompts and embeddings on the device at once. Other requests wait.
+        on_progress: Called with how many more of the `len(requests) * max_new_tokens` tokens are settled.
+    """
+    bounded("max_new_tokens", max_new_tokens, 1)
+    bounded("page_size", page_size, 4)
+    report = on_progress or (lambda count: None)
+    results = [Result() for _ in requests]
+
+    def fail(index: int, error: object) -> None:
+        report(max_new_tokens - len(results[index].token_ids))
+        results[index] = Result(error=str(error))
+
+    waiting: deque[tuple[int, _Prompt]] = deque()
+    for index, request in enumerate(requests):
+        try:
+            waiting.append((index, _lay_out(request, model, max_new_tokens)))
+        except (TypeError, ValueError) as error:
+            fail(index, error)
+    if not waiting:
+        return results
+
+    lengths = [len(ids) + max_new_tokens for _, (ids, _) in waiting]
+    batching = _batching_config(lengths, max_batch_tokens, page_size, compile)
+    eos = -1 if eos_token_id is None else eos_token_id if isinstance(eos_token_id, int) else list(eos_token_id)
+    generation = GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=eos)
+    running: dict[int, list[int]] = {}
+
+    def admit_waiting() -> None:
+        while waiting:
+            index, prompt = waiting[0]
+            try:
+                running[index] = hook.admit(*prompt)
+                manager.add_request(running[index], request_id=str(index), streaming=True)
+            except NoFreeSlotError:
+                return
+            except (TypeError, ValueError) as error:
+                fail(index, error)
+            waiting.popleft()
+
+    with _engine(model, generation, batching, max_row_sets) as (manager, hook):
+        admit_waiting()
+        manager.start()  # only now, so that the first step finds a full batch
+        while running:
+            output = _next_output(manager)
+            index = int(output.request_id)
+            result = results[index]
+            report(len(output.generated_tokens) - len(result.token_ids))
+            result.token_ids = list(output.generated_tokens)
+            if output.error is not None:
+                fail(index, output.error)
+            elif output.is_finished():
+                report(max_new_tokens - len(result.token_ids))
+            else:
+                continue
+            hook.release(running.pop(index))
+            admit_waiting()
+    return results
+
+
+def _lay_out(request: Request, model: Any, max_new_tokens: int) -> _Prompt:
+    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    ids: list[int] = []
+    rows = []
+    for name, tensor in (("soft_prompt", request.soft_prompt), ("prompt_embeds", request.prompt_embeds)):
+        if tensor is not None:
+            check_rows(name, tensor, hidden_size)
+            rows.append((len(ids), tensor))
+            ids += [0] * len(tensor)
+    ids += [bounded(f"token_ids[{i}]", token, 0, vocab_size - 1) for i, token in enumerate(request.token_ids)]
+    if not ids:
+        raise ValueError("the prompt is empty")
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is not None and len(ids) + max_new_tokens > limit:
+        raise ValueError(
+            f"the prompt's {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the model's "
+            f"max_position_embeddings of {limit}"
+        )
+    return ids, rows
+
+
+def _batching_config(lengths: list[int], max_batch_tokens: int, page_size: int, compile: bool) -> Any:
+    pages = [math.ceil(length / page_size) + 1 for length in lengths]
+    wanted = max(min(sum(pages), _MAX_CACHE_TOKENS // page_size), max(pages))
+    fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
+    return ContinuousBatchingConfig(
+        **{"page_size" if "page_size" in fields else "block_size": page_size},
+        num_blocks=math.ceil(wanted * 1.25) + 4,  # the scheduler admits nothing into the last 15%
+        max_batch_tokens=bounded("max_batch_tokens", max_batch_tokens, 1),
+        default_compile_level=int(compile),
+    )
+
+
+@contextmanager
+def _engine(model: Any, generation: Any, batching: Any, max_row_sets: int) -> Iterator[tuple[Any, InputHook]]:
+    hook = InputHook(model, max_batch_tokens=batching.max_batch_tokens, max_row_sets=max_row_sets)
+    try:
+        manager = model.init_continuous_batching(generation, batching)
+        try:
+            yield manager, hook
+        finally:
+            if manager.is_running():
+                manager.stop(block=True, hard_stop=True)
+            manager.destroy()
+        hook.state.check()
+    finally:
+        hook.remove()
+
+
+def _next_output(manager: Any) -> Any:
+    while (output := manager.get_result(timeout=0.5)) is None:
+        if not manager.is_running():
+            cause = manager.background_thread_status.fatal_error
+            raise RuntimeError(f"transformers' engine stopped: {cause}") from cause
+    return output

@@ -1,0 +1,42 @@
+"""Position spans as the kernels read them. csrc/span.h draws the encoding."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prelayer import _host
+
+MAX_DIMS = 8
+
+
+class Spans(NamedTuple):
+    fractional: bool
+    num_spans: int
+    end: int  # tokens from here on are at index + delta
+    delta: int  # float32 bits if fractional
+    words: bytes
+
+
+def to_word(value: int | float) -> int:
+    """An int as it is, a float as the bits of a float32."""
+    return value if isinstance(value, int) else int(struct.unpack("i", struct.pack("f", value))[0])
+
+
+def from_word(word: int, fractional: bool) -> int | float:
+    return float(struct.unpack("f", struct.pack("i", word))[0]) if fractional else word
+
+
+def compress(dense: Tensor, delta: int | float) -> Spans:
+    """`dense` is [dims, n] on the CPU: float32 with a float delta, or int64 within the range of int32."""
+    dense = dense.contiguous()
+    num_dims, num_tokens = dense.shape
+    return Spans(*_host.compress(dense.data_ptr(), num_dims, num_tokens, dense.is_floating_point(), to_word(delta)))
+
+
+def expand(spans: Spans, num_dims: int, start: int, stop: int) -> Tensor:
+    dtype = torch.float32 if spans.fractional else torch.int64
+    dense = torch.empty(num_dims, stop - start, dtype=dtype, device="cpu")
+    _host.expand(spans, num_dims, start, stop, dense.data_ptr())
+    return dense

@@ -1,0 +1,1 @@
+"""The classes that own the pointer tables."""

@@ -1,0 +1,119 @@
+"""How a request's data reaches the device: all of it or none, and without waiting."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import show
+from prelayer.ops import loading
+
+# One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size and their entries.
+_MAX_INLINE_BYTES = 1920
+_WRITE = struct.Struct("=Qi")
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def outside_graphs(method: _Method) -> _Method:
+    """Keeps torch.compile out of a method that writes behind a table, where it could not see the order."""
+    return torch._disable_dynamo(method)  # type: ignore[attr-defined, return-value]
+
+
+class Place:
+    """A state's device and, on a GPU, the stream on which its steps run."""
+
+    def __init__(self, device: Any, stream: torch.cuda.Stream | None = None) -> None:
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device must name a CPU or CUDA device, got {show(device)}") from error
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device must be a CPU or CUDA device, got '{device}'")
+        self.device = torch.device("cpu")
+        if device.type == "cuda":
+            loading.cuda_library()
+            if (device.index or 0) >= torch.cuda.device_count():
+                raise ValueError(f"device is '{device}', but there are {torch.cuda.device_count()} GPUs")
+            self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+            stream = torch.cuda.current_stream(self.device) if stream is None else stream
+        if stream is not None and (not isinstance(stream, torch.cuda.Stream) or stream.device != self.device):
+            raise ValueError(f"stream must be a CUDA stream of device '{self.device}', got {show(stream)}")
+        self.stream = stream
+
+    def buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Zeros that never move, and that may be written in or out of inference mode."""
+        with torch.inference_mode(False):
+            tensor = torch.zeros(shape, dtype=dtype, device=self.device)
+        if self.stream is not None:
+            tensor.record_stream(self.stream)
+            self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        # Without this, mode="reduce-overhead" gives up CUDA graphs for an op that writes here.
+        torch._dynamo.mark_static_address(tensor)
+        return tensor
+
+
+class Admission:
+    """Gathers changes to tables, and to what their slots keep alive. None shows until `commit`."""
+
+    def __init__(self, place: Place) -> None:
+        if place.stream is not None and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("requests cannot be added or removed while a CUDA graph is being captured")
+        self._device = place.device
+        self._stream = place.stream
+        self._writes: list[tuple[int, bytes]] = []
+        self._holds: list[tuple[dict[int, Any], int, Any]] = []
+
+    def write(self, address: int, data: bytes) -> None:
+        self._writes.append((address, data))
+
+    def hold(self, holder: dict[int, Any], slot: int, value: Any) -> None:
+        """Sets holder[slot] on commit, which lets go of what was there. None removes it."""
+        self._holds.append((holder, slot, value))
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """Delays the reuse of this tensor's memory until the steps queued before its release have run."""
+        if self._stream is not None:
+            tensor.record_stream(self._stream)
+        return tensor
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A private, contiguous copy on the device."""
+        tensor = tensor.detach()
+        if self._stream is not None and tensor.is_cpu:
+            # Only pinned memory uploads without waiting, and only our own is sure to stay as it is meanwhile.
+            tensor = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(tensor)
+        target = torch.empty(tensor.shape, dtype=dtype, device=self._device)
+        return self.share(target.copy_(tensor, non_blocking=self._stream is not None))
+
+    def upload(self, data: bytes) -> Tensor:
+        if self._stream is not None and len(data) > _MAX_INLINE_BYTES:
+            return self.copy(torch.frombuffer(bytearray(data), dtype=torch.uint8), torch.uint8)
+        tensor = torch.empty(len(data), dtype=torch.uint8, device=self._device)
+        self.write(tensor.data_ptr(), data)
+        return self.share(tensor)
+
+    def commit(self) -> None:
+        if self._stream is None:
+            for address, data in self._writes:
+                ctypes.memmove(address, data, len(data))
+        else:
+            self._launch(self._stream)
+        for holder, slot, value in self._holds:
+            if value is None:
+                holder.pop(slot, None)
+            else:
+                holder[slot] = value
+
+    def _launch(self, stream: torch.cuda.Stream) -> None:
+        script = b"".join([_WRITE.pack(address, len(data)) + data for address, data in self._writes])
+        with torch.cuda.device(self._device.index):
+            current = torch.cuda.current_stream(self._device.index)
+            if current.cuda_stream != stream.cuda_stream:
+                stream.wait_stream(current)
+            error = loading.cuda_library().prelayer_write(script, len(script), stream.cuda_stream)
+        if error is not None:
+            raise RuntimeError(f"prelayer could not launch a kernel: {error.decode()}")

@@ -1,0 +1,57 @@
+"""Bad values in a batch: raised at once on a CPU, marked in a table on a GPU."""
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import show
+
+# The bits of `Fault` in csrc/tables.h.
+_MEANINGS = {
+    1: "a table is from another process, or was made for another width or dtype",
+    2: "query_start_loc does not rise from 0 to at most the step's token count (max_num_tokens)",
+    4: "idx_mapping holds {bad_slot}, but there are {num_slots} slots",
+    8: "num_computed_tokens is negative or over 2^62",
+    16: "input_ids holds an id outside the vocabulary that no row span covers",
+    32: "prefill_lens is over max_model_len",
+    64: "num_computed_tokens plus a request's delta overflows int32 positions",
+}
+_SLOTS = "; slots at fault: "
+
+
+class BatchError(IndexError):
+    """A step met a bad slot, offset or token id. Requests in other slots than `slots` may go on."""
+
+    def __init__(self, message: str, slots: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.slots = list(slots)
+
+
+def raise_from_op(error: Exception, **tensors: object) -> NoReturn:
+    """Raises an op's error in the form that the state classes promise."""
+    if isinstance(error, IndexError):  # a CPU kernel's, whose last words list the slots
+        slots = str(error).partition(_SLOTS)[2]
+        raise BatchError(str(error), map(int, slots.split(", ")) if slots else ()) from None
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {show(value)}") from None
+        if not (value.is_cpu or value.is_cuda) or value.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense CPU or CUDA tensor, got {value.layout} on '{value.device}'")
+    raise error
+
+
+def raise_marked(table: Tensor, stream: torch.cuda.Stream) -> None:
+    """Waits for `stream`, clears the faults that kernels marked in `table`, and raises if there were any."""
+    with torch.cuda.stream(stream):
+        header = table[0].cpu()
+        faults = int(header[0])
+        if not faults:
+            return
+        slots = table[1:, 0].cpu().nonzero().flatten().tolist()
+        table[:, 0] = 0
+    values = {"bad_slot": int(header.view(torch.int64)[3]), "num_slots": len(table) - 1}
+    problems = "; ".join(text.format(**values) for bit, text in _MEANINGS.items() if faults & bit)
+    blame = _SLOTS + ", ".join(map(str, slots)) if slots else ""
+    raise BatchError(f"a step treated tokens as padding: {problems}{blame}", slots)

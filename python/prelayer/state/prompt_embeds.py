@@ -1,0 +1,106 @@
+"""Prompt embeddings behind the interface of vLLM's PromptEmbedsState."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import bounded, show
+from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.faults import raise_from_op
+from prelayer.state.rows import check_rows, checked_dtype, checked_mask, resident, span_of, unmasked_spans
+from prelayer.state.tables import MAX_SIZE, HoldsAddresses, RowTable
+
+_overlay_embeds = torch.ops.prelayer.overlay_embeds.default
+
+
+class PromptEmbedsState(HoldsAddresses):
+    """Overlays each request's prompt embeddings on the rows that the engine looked up."""
+
+    def __init__(self, max_num_reqs: int, hidden_size: int, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.max_num_reqs = bounded("max_num_reqs", max_num_reqs, 1, MAX_SIZE)
+        self.hidden_size = bounded("hidden_size", hidden_size, 1, MAX_SIZE)
+        self.dtype = checked_dtype("dtype", dtype)
+        self.device = device
+        self._place = Place(device)
+        self._rows = RowTable(self._place, self.max_num_reqs, self.hidden_size, dtype)
+        self.row_table = self._rows.tensor
+        self._slot_of: dict[Hashable, int] = {}
+        self._request_in: dict[int, Hashable] = {}
+
+    @outside_graphs
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        """Puts a request in slot `req_index`, and takes it out of any slot that it had.
+
+        `new_req_data` has `req_id`; `prompt_embeds`, [n, hidden] or None; and `prompt_is_token_ids`, [n] or
+        None, true where a token keeps its own row.
+        """
+        slot = self._rows.checked_slot("req_index", req_index)
+        req_id, rows = new_req_data.req_id, new_req_data.prompt_embeds
+        admission = Admission(self._place)
+        former_slot = self._slot_of.get(req_id, slot)
+        if former_slot != slot:
+            self._rows.clear(admission, former_slot)
+        if rows is None:
+            self._rows.clear(admission, slot)
+        else:
+            self._stage_rows(admission, slot, rows, getattr(new_req_data, "prompt_is_token_ids", None))
+        admission.commit()
+        self._forget(former_slot)
+        self._forget(slot)
+        if rows is not None:
+            self._slot_of[req_id], self._request_in[slot] = slot, req_id
+
+    @outside_graphs
+    def remove_request(self, req_id: Hashable) -> None:
+        """Does nothing for an unknown id, or one whose slot another request has taken."""
+        slot = self._slot_of.get(req_id)
+        if slot is not None:
+            admission = Admission(self._place)
+            self._rows.clear(admission, slot)
+            admission.commit()
+            self._forget(slot)
+
+    def apply_staged_writes(self) -> None:
+        """Engines call this before a step. There is nothing to do: `add_request` writes through."""
+
+    def apply(self, input_batch: Any, num_computed_tokens: Tensor, inputs_embeds: Tensor) -> None:
+        """Overwrites rows of `inputs_embeds`, [tokens, hidden], in place.
+
+        `input_batch` has `num_reqs`, `idx_mapping` and `query_start_loc`. The op runs even if no request has
+        rows, so that a graph captured now also serves later requests.
+        """
+        if not isinstance(inputs_embeds, Tensor):
+            raise TypeError(f"inputs_embeds must be a tensor, got {show(inputs_embeds)}")
+        if inputs_embeds.dtype != self.dtype:
+            raise TypeError(f"inputs_embeds must have dtype {self.dtype}, got {inputs_embeds.dtype}")
+        if inputs_embeds.shape[1:] != (self.hidden_size,):
+            raise ValueError(f"inputs_embeds must have shape [n, {self.hidden_size}], got {list(inputs_embeds.shape)}")
+        if inputs_embeds.requires_grad and torch.is_grad_enabled():
+            raise ValueError("inputs_embeds needs gradients, which apply cannot give: use torch.no_grad()")
+        num_reqs, slots, starts = input_batch.num_reqs, input_batch.idx_mapping, input_batch.query_start_loc
+        if not 0 <= num_reqs <= len(slots):
+            raise ValueError(f"num_reqs is {num_reqs}, but idx_mapping has {len(slots)} entries")
+        try:
+            _overlay_embeds(
+                inputs_embeds, self.row_table, slots[:num_reqs], starts[: num_reqs + 1], num_computed_tokens
+            )
+        except (IndexError, RuntimeError) as error:
+            raise_from_op(error, idx_mapping=slots, query_start_loc=starts, num_computed_tokens=num_computed_tokens)
+
+    @outside_graphs
+    def check(self) -> None:
+        """Raises `BatchError` if a GPU step since the last call met a bad value. Waits for the step stream."""
+        self._rows.check()
+
+    def _stage_rows(self, admission: Admission, slot: int, rows: Tensor, is_token_ids: Any) -> None:
+        check_rows("prompt_embeds", rows, self.hidden_size)
+        mask = None if is_token_ids is None else checked_mask("prompt_is_token_ids", is_token_ids, len(rows))
+        rows = resident(admission, "prompt_embeds", rows, self._place.device, self.dtype, copy=False)
+        spans = [span_of(rows, 0)] if mask is None else unmasked_spans(rows, mask)
+        self._rows.set(admission, slot, spans, [rows])
+
+    def _forget(self, slot: int) -> None:
+        if slot in self._request_in:
+            del self._slot_of[self._request_in.pop(slot)]

@@ -1,0 +1,93 @@
+"""Checks a request's embedding rows, and borrows or copies them."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prelayer._checks import INT32_MAX, bounded, show
+from prelayer.state.admission import Admission
+from prelayer.state.tables import RowSpan
+
+ROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def checked_dtype(name: str, dtype: Any) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) or dtype not in ROW_DTYPES:
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, got {show(dtype)}")
+    return dtype
+
+
+def check_rows(name: str, rows: Any, hidden_size: int) -> None:
+    if not isinstance(rows, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {show(rows)}")
+    if not rows.is_floating_point():
+        raise TypeError(f"{name} must have a float dtype, got {rows.dtype}")
+    if rows.layout != torch.strided or rows.is_nested or not (rows.is_cpu or rows.is_cuda):
+        raise TypeError(f"{name} must be a dense CPU or CUDA tensor, got {rows.layout} on device '{rows.device}'")
+    if rows.dim() != 2 or rows.size(1) != hidden_size:
+        raise ValueError(f"{name} must have shape [n, {hidden_size}], got {list(rows.shape)}")
+
+
+def placed_rows(rows: Any, hidden_size: int) -> list[tuple[int, Tensor, str]]:
+    """(offset, tensor, its name for errors) of each non-empty item, by offset."""
+    if not isinstance(rows, Iterable) or isinstance(rows, Tensor):
+        raise TypeError(f"rows must be a list of (offset, tensor) pairs, got {type(rows).__name__}")
+    placed = []
+    for i, item in enumerate(rows):
+        name = f"rows[{i}]"
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise TypeError(f"{name} must be an (offset, tensor) pair, got {show(item)}")
+        offset, tensor = item
+        check_rows(name, tensor, hidden_size)
+        offset = bounded(f"the offset of {name}", offset, 0, INT32_MAX - tensor.size(0))
+        if tensor.size(0):
+            placed.append((offset, tensor, name))
+    placed.sort(key=lambda item: item[0])
+    for (offset, tensor, name), (next_offset, _, next_name) in itertools.pairwise(placed):
+        if offset + tensor.size(0) > next_offset:
+            raise ValueError(
+                f"{name} ({tensor.size(0)} rows at offset {offset}) overlaps {next_name} at offset {next_offset}"
+            )
+    return placed
+
+
+def resident(
+    admission: Admission, name: str, rows: Tensor, device: torch.device, dtype: torch.dtype, copy: bool
+) -> Tensor:
+    """`rows` where the kernels can read them. The result holds its storage whatever becomes of `rows`."""
+    # module.to and FSDP move a parameter's data.
+    copy = copy or isinstance(rows, nn.Parameter) or isinstance(rows._base, nn.Parameter)
+    if rows.requires_grad and torch.is_grad_enabled() and not copy:
+        raise ValueError(f"{name} needs gradients, which a state cannot give: detach it, or use torch.no_grad()")
+    readable = type(rows) is Tensor and (rows.stride(1) == 1 or rows.size(1) == 1) and not rows.is_neg()
+    if copy or not readable or rows.device != device or rows.dtype != dtype:
+        return admission.copy(rows, dtype)
+    return admission.share(rows.detach())
+
+
+def span_of(rows: Tensor, offset: int) -> RowSpan:
+    return RowSpan(offset, offset + rows.size(0), rows.data_ptr(), rows.stride(0) * rows.element_size())
+
+
+def checked_mask(name: str, mask: Any, num_rows: int) -> bytes:
+    """A byte per row, 0 where the mask is false."""
+    try:
+        values = torch.as_tensor(mask, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a list or tensor of booleans, got {show(mask)}") from error
+    if values.shape != (num_rows,):
+        raise ValueError(f"{name} must have shape [{num_rows}], one entry per row, got {list(values.shape)}")
+    if num_rows and (values.is_floating_point() or values.is_complex()):
+        raise TypeError(f"{name} must hold booleans, got {values.dtype}")
+    return bytes(values.bool().tolist())
+
+
+def unmasked_spans(rows: Tensor, mask: bytes) -> list[RowSpan]:
+    """A span for each run of rows whose mask byte is 0."""
+    _, _, address, stride = span_of(rows, 0)
+    runs = (run.span() for run in re.finditer(b"\0+", mask))
+    return [RowSpan(start, stop, address + start * stride, stride) for start, stop in runs]

@@ -1,0 +1,138 @@
+"""The two pointer tables, and the memory that their entries point at. csrc/tables.h has the same layouts."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import INT32_MAX, show, whole
+from prelayer.ops.loading import STAMP
+from prelayer.positions.layout import Layout
+from prelayer.state.admission import Admission, Place
+from prelayer.state.faults import raise_marked
+
+MAX_SIZE = 2**30  # of slots, tokens in a step, or columns
+
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int64: 4}
+_HEADER = struct.Struct("=iiiiq")  # faults, width, dtype, max_model_len, stamp
+_ROW_SPAN = struct.Struct("=iiQq")
+_ROW_ENTRY = struct.Struct("=8xiiQ")  # faults, later spans, end, their address; the first span follows
+_POSITION_ENTRY = struct.Struct("=4xiiiiiQ")  # faults, tokens, fractional, spans, end, delta, address
+_DELTA_WORD = 5
+
+
+class RowSpan(NamedTuple):
+    start: int
+    stop: int
+    address: int
+    row_stride: int  # in bytes
+
+
+class Table:
+    """Row 0 of `tensor` is a header, and row 1 + slot an entry. An entry of zeros is plain text."""
+
+    def __init__(
+        self,
+        place: Place,
+        num_slots: int,
+        entry_size: int,
+        width: int,
+        dtype: torch.dtype,
+        max_model_len: int,
+    ) -> None:
+        self.place = place
+        self.num_slots = num_slots
+        self.tensor = place.buffer(1 + num_slots, entry_size // 4, dtype=torch.int32)
+        self._entry_size = entry_size
+        self._held: dict[int, Any] = {}
+        admission = Admission(place)
+        admission.write(self.tensor.data_ptr(), _HEADER.pack(0, width, _DTYPE_CODES[dtype], max_model_len, STAMP))
+        admission.commit()
+
+    def checked_slot(self, name: str, value: Any) -> int:
+        slot = whole(name, value)
+        if not 0 <= slot < self.num_slots:
+            raise IndexError(f"{name} must be from 0 to {self.num_slots - 1} (max_num_reqs - 1), got {slot}")
+        return slot
+
+    def clear(self, admission: Admission, slot: int) -> None:
+        self._set(admission, slot, bytes(self._entry_size), None)
+
+    def check(self) -> None:
+        if self.place.stream is not None:
+            raise_marked(self.tensor, self.place.stream)
+
+    def _set(self, admission: Admission, slot: int, entry: bytes, held: Any) -> None:
+        admission.write(self.tensor.data_ptr() + (1 + slot) * self._entry_size, entry)
+        admission.hold(self._held, slot, held)
+
+
+class RowTable(Table):
+    def __init__(self, place: Place, num_slots: int, hidden_size: int, dtype: torch.dtype) -> None:
+        super().__init__(place, num_slots, _ROW_ENTRY.size + _ROW_SPAN.size, hidden_size, dtype, 0)
+
+    def set(self, admission: Admission, slot: int, spans: Sequence[RowSpan], owners: list[Tensor]) -> None:
+        """`spans` ascend without overlap, and lie in the memory of `owners`."""
+        if not spans:
+            return self.clear(admission, slot)
+        later = 0
+        if len(spans) > 1:
+            owners = [*owners, admission.upload(b"".join([_ROW_SPAN.pack(*span) for span in spans[1:]]))]
+            later = owners[-1].data_ptr()
+        entry = _ROW_ENTRY.pack(len(spans) - 1, spans[-1].stop, later) + _ROW_SPAN.pack(*spans[0])
+        self._set(admission, slot, entry, owners)
+
+
+class PositionTable(Table):
+    def __init__(
+        self, place: Place, num_slots: int, num_dims: int, fractional: bool, max_model_len: int = INT32_MAX
+    ) -> None:
+        dtype = torch.float32 if fractional else torch.int64
+        super().__init__(place, num_slots, _POSITION_ENTRY.size, num_dims, dtype, max_model_len)
+        self._num_dims = num_dims
+        self._fractional = fractional
+
+    def deltas(self) -> Tensor:
+        return self.tensor[1:, _DELTA_WORD]
+
+    def layouts(self) -> dict[int, Layout]:
+        return {slot: layout for slot, (layout, _) in self._held.items()}
+
+    def layout(self, slot: int) -> Layout:
+        layout: Layout = self._held[slot][0] if slot in self._held else Layout.text(0, self._num_dims)
+        return layout
+
+    def set(self, admission: Admission, slot: int, layout: Layout) -> None:
+        if not isinstance(layout, Layout):
+            raise TypeError(f"layout must be a Layout, got {show(layout)}; Layout.from_dense takes positions")
+        if layout.num_dims != self._num_dims:
+            raise ValueError(f"layout has {layout.num_dims} axes, but the state has num_dims={self._num_dims}")
+        if layout._spans.fractional and not self._fractional:
+            layout = _as_whole(layout)
+        spans = layout._spans
+        words = admission.upload(spans.words) if spans.words else None
+        entry = _POSITION_ENTRY.pack(layout.num_tokens, *spans[:4], 0 if words is None else words.data_ptr())
+        self._set(admission, slot, entry, (layout, words))
+
+
+def _as_whole(layout: Layout) -> Layout:
+    values = layout.dense(0, max(layout.num_tokens, layout._spans.end) + 1)
+    fractions = values[values != values.trunc()]
+    if len(fractions):
+        raise ValueError(
+            f"layout has fractional positions, such as {fractions[0].item()}, which an integer buffer cannot "
+            "hold: pass layout.truncated(), or use an InputState with position_dtype=torch.float32"
+        )
+    return layout.truncated()
+
+
+class HoldsAddresses:
+    """Base of the state classes."""
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} cannot be copied or pickled, because its tables hold addresses: make a new "
+            "one and add the requests to it"
+        )

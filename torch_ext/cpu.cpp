@@ -1,0 +1,24 @@
+// Binds the CPU kernels to the ops and to torch's thread pool.
+#include <torch/csrc/stable/ops.h>
+
+#include "../csrc/cpu/parallel.h"
+#include "../csrc/cpu/step.h"
+#include "step_ops.h"
+
+namespace prelayer {
+
+void cpu::parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  if (count <= grain) return body(0, count);
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+struct CpuBackend {
+  template <Op op>
+  static void run(const Step& step, int32_t) {
+    cpu::run_step<op>(step);
+  }
+};
+
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_step_ops<CpuBackend>(library); }
+
+}  // namespace prelayer

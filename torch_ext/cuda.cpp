@@ -1,0 +1,54 @@
+// Binds the CUDA kernels to the ops, on the arguments' device and torch's current stream.
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "../csrc/cuda/launch.h"
+#include "step_ops.h"
+
+namespace prelayer {
+namespace {
+
+using torch::stable::accelerator::DeviceGuard;
+
+// Found at run time, so that this library also builds beside a CPU-only torch.
+cudaStream_t current_stream(int32_t device_index) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const auto get = [] {
+    void* torch_cuda = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = torch_cuda ? dlsym(torch_cuda, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("prelayer's CUDA kernels need a CUDA build of torch");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(get(device_index, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+template <typename Launch>
+void launch_on(int32_t device_index, Launch launch) {
+  const DeviceGuard guard(device_index);
+  const cudaError_t error = launch(current_stream(device_index));
+  if (error != cudaSuccess) {
+    throw std::runtime_error(message("prelayer could not launch a kernel: ", cudaGetErrorString(error)));
+  }
+}
+
+struct CudaBackend {
+  template <Op op>
+  static void run(const Step& step, int32_t device_index) {
+    launch_on(device_index, [&step](cudaStream_t stream) { return cuda::launch_step<op>(step, stream); });
+  }
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_step_ops<CudaBackend>(library); }
+
+}  // namespace prelayer
+
+// Admission calls this through ctypes, with the device current: it is no op, because no graph may hold it.
+// Returns null, or what went wrong.
+PRELAYER_EXPORT const char* prelayer_write(const char* script, int32_t num_bytes, void* stream) {
+  const cudaError_t error = prelayer::cuda::launch_writes(script, num_bytes, static_cast<cudaStream_t>(stream));
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}

@@ -42,6 +42,21 @@ struct Batch {
     return starts_well && request.start <= request.stop && request.stop <= num_tokens;
   }
 
+  // Calls blame(slot) for each request that the offsets of request b put in doubt.
+  template <typename Blame>
+  PRELAYER_INLINE void audit_offsets(int32_t b, Blame blame) const {
+    const Request request = (*this)[b];
+    if (offsets_fit(b, request)) return;
+    blame(request.slot);
+    if (request.stop >= request.start) return;
+    // Where offsets run backwards, the tokens passed over have no single owner: all who claim one fail too.
+    for (int32_t other = 0; other < num_reqs; ++other) {
+      const Request claim = (*this)[other];
+      const bool overlaps = claim.start < request.start && claim.stop > request.stop;
+      if (overlaps && claim.start < claim.stop) blame(claim.slot);
+    }
+  }
+
   // The request that owns `token`; an empty one if the token is padding or its offsets are bad.
   PRELAYER_INLINE Request owner(int32_t token) const {
     if (num_reqs == 0) return {};

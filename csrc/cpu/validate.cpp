@@ -31,7 +31,7 @@ void check_table(const Table<Entry>& table, const char* name, const char* output
                    name, " was made for ", header.width, " ", dtype_name(header.dtype), " ", unit);
 }
 
-void check_offsets(const Batch& batch) {
+std::string describe_offsets(const Batch& batch) {
   int64_t previous = 0;
   for (int32_t b = 0; b <= batch.num_reqs; ++b) {
     const int64_t offset = batch.query_start_loc[b];
@@ -44,9 +44,10 @@ void check_offsets(const Batch& batch) {
       rule =
           message("the step has room for ", batch.num_tokens, " tokens (max_num_tokens, or the size of the tensors)");
     }
-    if (!rule.empty()) throw std::out_of_range(message("query_start_loc[", b, "] is ", offset, ", but ", rule));
+    if (!rule.empty()) return message("query_start_loc[", b, "] is ", offset, ", but ", rule);
     previous = offset;
   }
+  return "";
 }
 
 std::string describe(const Step& step, Fault fault, int32_t b, int32_t token) {
@@ -76,18 +77,25 @@ template <Op op>
 void validate(const Step& step) {
   check_table(step.row_table, "row_table", "embeds", "columns");
   check_table(step.position_table, "position_table", "positions", "axes");
-  check_offsets(step.batch);
 
-  std::string problem;
+  const Batch& batch = step.batch;
+  std::string problem = describe_offsets(batch);
   std::set<int64_t> slots;
-  for (int32_t b = 0; b < step.batch.num_reqs; ++b) {
-    const Request request = step.batch[b];
+  const auto blame = [&](int64_t slot) {
+    if (batch.has_slot(slot)) slots.insert(slot);
+  };
+  for (int32_t b = 0; b < batch.num_reqs; ++b) {
+    const Request request = batch[b];
+    if (!batch.offsets_fit(b, request)) {
+      batch.audit_offsets(b, blame);
+      continue;
+    }
     for (auto token = static_cast<int32_t>(request.start); token < request.stop; ++token) {
       const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : 0;
       const Fault fault = visit_token<op>(step, request, token, id, [](int, Position) {});
       if (fault == kNoFault) continue;
       if (problem.empty()) problem = describe(step, fault, b, token);
-      if (fault != kBadSlot) slots.insert(request.slot);
+      blame(request.slot);
       break;
     }
   }

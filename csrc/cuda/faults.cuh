@@ -31,15 +31,7 @@ __device__ void audit_request(const Step& step, int32_t b) {
     if (batch.query_start_loc[0] != 0) report<op>(step, kBadOffsets);
     return;
   }
-  const Request request = batch[b];
-  if (batch.offsets_fit(b, request)) return;
-  report<op>(step, kBadOffsets, request.slot);
-  if (request.stop >= request.start) return;
-  // Where offsets run backwards, the tokens passed over have no single owner: all who claim one fail too.
-  for (int32_t other = 0; other < batch.num_reqs; ++other) {
-    const Request claim = batch[other];
-    if (max(claim.start, request.stop) < min(claim.stop, request.start)) report<op>(step, kBadOffsets, claim.slot);
-  }
+  batch.audit_offsets(b, [&step](int64_t slot) { report<op>(step, kBadOffsets, slot); });
 }
 
 }  // namespace prelayer::cuda

@@ -23,6 +23,16 @@ def outside_graphs(method: _Method) -> _Method:
     return torch._disable_dynamo(method)  # type: ignore[attr-defined, return-value]
 
 
+def mark_lasting(tensor: Tensor) -> None:
+    """Tells torch.compile that a tensor keeps its shape and address.
+
+    Otherwise a size that happens to equal the batch's becomes a guard, and mode="reduce-overhead" copies the
+    tensor at every step, or gives up CUDA graphs if an op writes to it.
+    """
+    torch._dynamo.mark_static(tensor)
+    torch._dynamo.mark_static_address(tensor)
+
+
 class Place:
     """A state's device and, on a GPU, the stream on which its steps run."""
 
@@ -51,8 +61,7 @@ class Place:
         if self.stream is not None:
             tensor.record_stream(self.stream)
             self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Without this, mode="reduce-overhead" gives up CUDA graphs for an op that writes here.
-        torch._dynamo.mark_static_address(tensor)
+        mark_lasting(tensor)
         return tensor
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from prelayer._checks import bounded, show
 from prelayer.positions.layout import Layout
 from prelayer.positions.spans import MAX_DIMS
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission, Place, mark_lasting, outside_graphs
 from prelayer.state.faults import raise_from_op
 from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable, RowTable
@@ -71,8 +71,7 @@ class InputState(HoldsAddresses):
         self.embeds = place.buffer(self.max_num_tokens, self.hidden_size, dtype=self.dtype)
         # The spare column keeps a full batch's view strided like any other, so one graph serves both.
         self.positions = place.buffer(self.num_dims, self.max_num_tokens + 1, dtype=position_dtype)
-        # Or mode="reduce-overhead" would copy a weight that is no Parameter into its graph at every step.
-        torch._dynamo.mark_static_address(embedding_weight)
+        mark_lasting(embedding_weight)
 
     @outside_graphs
     def add_request(

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from prelayer._checks import bounded, show
+from prelayer._checks import bounded, show, whole
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
 from prelayer.positions.spans import MAX_DIMS
@@ -99,6 +99,8 @@ class RopeState(HoldsAddresses):
             )
 
     def get_positions(self, num_tokens: int) -> Tensor:
+        if not isinstance(num_tokens, int | torch.SymInt):
+            num_tokens = whole("num_tokens", num_tokens)
         if not 0 <= num_tokens <= self.max_num_tokens:
             raise ValueError(f"num_tokens must be from 0 to {self.max_num_tokens} (max_num_tokens), got {num_tokens}")
         return self.positions[:, :num_tokens]

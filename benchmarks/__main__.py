@@ -1,0 +1,61 @@
+"""Runs benchmark suites, prints a table and writes a CSV for each."""
+
+import argparse
+import csv
+import datetime
+import importlib
+import itertools
+import platform
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import Figure
+
+SUITES = ("step", "memory")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def show(figures: list[Figure]) -> None:
+    for (work, mode), group in itertools.groupby(figures, lambda figure: figure[:2]):
+        ours, *others = group
+        cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
+        print(f"{work:34}{mode:8}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
+
+
+def save(figures: list[Figure], path: Path, device: torch.device) -> None:
+    conditions = {"hardware": hardware(device), "torch": torch.__version__, "date": datetime.date.today()}
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*Figure._fields, *conditions])
+        for figure in figures:
+            cells = [round(cell, 2) if isinstance(cell, float) else cell for cell in figure]
+            writer.writerow([*cells, *conditions.values()])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    print(f"{hardware(args.device)}, torch {torch.__version__}. In brackets: that time over prelayer's.")
+    for suite in args.suites or SUITES:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            figures = list(importlib.import_module(f"benchmarks.{suite}").run(args.device))
+        show(figures)
+        save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
+
+
+main()

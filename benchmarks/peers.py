@@ -1,0 +1,112 @@
+"""Runs vLLM's own source without installing it. `python -m benchmarks.peers` downloads it into .peers/."""
+
+import __future__
+
+import ast
+import functools
+import logging
+import subprocess
+import sys
+import tempfile
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent / ".peers"
+SOURCES = {
+    "vllm==0.35.0": [
+        "vllm/model_executor/layers/fused_qk_norm_rope.py",
+        "vllm/model_executor/layers/rotary_embedding/mrope.py",
+        "vllm/model_executor/models/qwen2_5_vl.py",
+        "vllm/model_executor/models/utils.py",
+        "vllm/utils/torch_utils.py",
+        "vllm/v1/worker/gpu/buffer_utils.py",
+        "vllm/v1/worker/gpu/mm/rope.py",
+        "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
+    ],
+    "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py"],
+}
+
+
+def download() -> None:
+    for release, files in SOURCES.items():
+        if all((ROOT / file).exists() for file in files):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            options = ["--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder]
+            subprocess.run([sys.executable, "-m", "pip", "download", *options, release], check=True)
+            (wheel,) = Path(folder).iterdir()
+            zipfile.ZipFile(wheel).extractall(ROOT, files)
+
+
+def definitions(file: str, only: tuple[str, ...] = (), **given: Any) -> types.ModuleType:
+    """Executes `file` without its imports of its own package, whose names must be `given`.
+
+    With `only`, executes just the functions of those names, wherever they stand.
+    """
+    path = ROOT / file
+    tree = ast.parse(path.read_text())
+    package = file.partition("/")[0]
+    if only:
+        tree.body = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name in only]
+    tree.body = [
+        node
+        for node in tree.body
+        if not (isinstance(node, ast.ImportFrom) and (node.level or (node.module or "").startswith(package)))
+    ]
+    module = types.ModuleType(f"peer_{path.stem}")
+    vars(module).update(given, torch=torch)
+    exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), vars(module))
+    return module
+
+
+class _Mapped:
+    """Pinned host memory as a GPU sees it, which vLLM gets from its C++ extension."""
+
+    def __init__(self, host: torch.Tensor) -> None:
+        self.host = host
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (host.data_ptr(), False),
+            "shape": tuple(host.shape),
+            "typestr": f"<i{host.element_size()}",
+        }
+
+    @staticmethod
+    def view(host: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(_Mapped(host), device="cuda").view(host.dtype)
+
+
+@functools.cache
+def vllm_inputs() -> types.SimpleNamespace:
+    """The GPU runner's RopeState and PromptEmbedsState, and its merge of media features."""
+    import numpy as np
+    import triton
+
+    download()
+    kernels = {"triton": triton, "tl": triton.language}
+    buffers = definitions(
+        "vllm/v1/worker/gpu/buffer_utils.py",
+        init_logger=logging.getLogger,
+        is_uva_available=lambda: True,
+        get_accelerator_view_from_cpu_tensor=_Mapped.view,
+        TORCH_DTYPE_TO_ARRAY_TYPECODE={torch.int32: "i", torch.int64: "q"},
+        **kernels,
+    )
+    upload = definitions("vllm/utils/torch_utils.py", ("async_tensor_h2d",), np=np, PIN_MEMORY=True)
+    shared = {"StagedWriteTensor": buffers.StagedWriteTensor, "UvaBackedTensor": buffers.UvaBackedTensor, **kernels}
+    rope = definitions("vllm/v1/worker/gpu/mm/rope.py", SupportsMRoPE=object, **shared)
+    embeds = definitions(
+        "vllm/v1/worker/gpu/model_states/prompt_embeds.py", async_tensor_h2d=upload.async_tensor_h2d, **shared
+    )
+    merge = definitions("vllm/model_executor/models/utils.py", ("_flatten_embeddings", "_merge_multimodal_embeddings"))
+    return types.SimpleNamespace(
+        RopeState=rope.RopeState, PromptEmbedsState=embeds.PromptEmbedsState, merge=merge._merge_multimodal_embeddings
+    )
+
+
+if __name__ == "__main__":
+    download()

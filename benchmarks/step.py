@@ -1,0 +1,132 @@
+"""The fused step and positions alone, beside vLLM, compiled PyTorch and a copy of the same bytes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from prelayer import InputState, Layout, RopeState
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks import peers
+from benchmarks.timing import Figure, race, require_equal
+from benchmarks.workloads import DTYPE, HIDDEN, MAX_MODEL_LEN, MAX_TOKENS, NUM_SLOTS, VOCAB, Batch, step_workloads
+
+Step = Callable[[], tuple[Tensor, Tensor]]
+
+
+def prelayer_step(batch: Batch, weight: Tensor) -> Step:
+    state = InputState(weight, max_num_reqs=NUM_SLOTS, max_num_tokens=MAX_TOKENS, num_dims=3)
+    for slot, request in batch.requests.items():
+        state.add_request(slot, Layout.from_dense(request.positions), request.rows)
+    return lambda: state.prepare(batch.input_ids, batch.idx_mapping, batch.query_start_loc, batch.num_computed_tokens)
+
+
+def admitted(rope_class: Any, batch: Batch) -> Any:
+    rope = rope_class(3, NUM_SLOTS, MAX_TOKENS, MAX_MODEL_LEN, batch.input_ids.device)
+    for slot, request in batch.requests.items():
+        rope.init_prefill_positions(slot, request, [0] * request.positions.size(1), [])
+    return rope
+
+
+class Vllm:
+    """What vLLM's GPU runner does for these inputs: lookup, media merge, buffer copy, overlay, positions."""
+
+    def __init__(self, batch: Batch, weight: Tensor) -> None:
+        self.code = peers.vllm_inputs()
+        self.batch, self.weight = batch, weight
+        self.buffer = weight.new_empty(MAX_TOKENS, HIDDEN)
+        self.rope = admitted(self.code.RopeState, batch)
+        self.overlay = self.code.PromptEmbedsState(NUM_SLOTS, HIDDEN, DTYPE, weight.device)
+        for slot, request in batch.requests.items():
+            rows = None if request.prompt_embeds is None else request.prompt_embeds.cpu()
+            self.overlay.add_request(slot, SimpleNamespace(req_id=slot, prompt_embeds=rows, prompt_is_token_ids=None))
+        self.rope.apply_staged_writes()
+        self.overlay.apply_staged_writes()
+        # Its mask lives on the host, which no graph can capture. Replay grants it ready indices on the device.
+        self.media_tokens = {"eager": batch.is_media.pin_memory(), "replay": batch.is_media.nonzero()[:, 0].cuda()}
+
+    def positions(self) -> Tensor:
+        batch = self.batch
+        self.rope.prepare_positions(batch.idx_mapping, batch.query_start_loc, batch.prefill_lens, batch.token_indices)
+        return self.rope.get_positions(batch.num_tokens)
+
+    def step(self, mode: str) -> tuple[Tensor, Tensor]:
+        batch = self.batch
+        embeds = functional.embedding(batch.input_ids, self.weight)
+        self.buffer[: batch.num_tokens] = self.code.merge(embeds, batch.media, self.media_tokens[mode])
+        self.overlay.apply(batch, batch.num_computed_tokens, self.buffer)
+        return self.buffer[: batch.num_tokens], self.positions()
+
+
+@torch.compile(fullgraph=True, dynamic=False)
+def _plain_step(
+    weight: Tensor,
+    pool: Tensor,
+    row_of: Tensor,
+    table: Tensor,
+    ids: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    done: Tensor,
+) -> tuple[Tensor, Tensor]:
+    token = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    request = torch.bucketize(token, starts, right=True) - 1
+    slot = slots[request]
+    index = done[slot] + token - starts[request]
+    row = row_of[slot, index]
+    return torch.where(row[:, None] >= 0, pool[row.clamp(min=0)], weight[ids]), table[:, slot, index].long()
+
+
+def compiled_step(batch: Batch, weight: Tensor) -> Step:
+    """Plain PyTorch over dense per-slot tables and one pool of rows."""
+    row_of = torch.full((NUM_SLOTS, MAX_MODEL_LEN), -1, dtype=torch.int32)
+    table = torch.zeros(3, NUM_SLOTS, MAX_MODEL_LEN, dtype=torch.int32)
+    pool, used = weight.new_zeros(2 * MAX_TOKENS, HIDDEN), 0
+    for slot, request in batch.requests.items():
+        table[:, slot] = torch.arange(MAX_MODEL_LEN) + request.delta
+        table[:, slot, : request.positions.size(1)] = request.positions
+        for offset, rows in request.rows:
+            row_of[slot, offset : offset + len(rows)] = torch.arange(used, used + len(rows))
+            pool[used : used + len(rows)] = rows
+            used += len(rows)
+    tables = row_of.to(weight.device), table.to(weight.device)
+    ragged = batch.input_ids, batch.idx_mapping, batch.query_start_loc, batch.num_computed_tokens
+    return functools.partial(_plain_step, weight, pool, *tables, *ragged)
+
+
+def race_positions(work: str, batch: Batch, vllm: Vllm) -> Iterator[Figure]:
+    rope = admitted(RopeState, batch)
+
+    def ours() -> Tensor:
+        rope.prepare_positions(batch.idx_mapping, batch.query_start_loc, batch.prefill_lens, batch.num_computed_tokens)
+        return rope.get_positions(batch.num_tokens)
+
+    require_equal("vLLM", vllm.positions(), ours())
+    source = torch.zeros(3, batch.num_tokens, dtype=torch.int64, device="cuda")
+    contenders = {"prelayer": ours, "floor": functools.partial(source.clone().copy_, source), "vLLM": vllm.positions}
+    for mode in ("eager", "replay"):
+        yield from race(f"positions, {work}", mode, contenders, cuda=True)
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    cuda = device.type == "cuda"
+    weight = torch.empty(VOCAB, HIDDEN, dtype=DTYPE, device=device).uniform_(-1, 1)
+    for work, requests in step_workloads(device).items():
+        batch = Batch(requests, device)
+        source = weight[: batch.num_tokens].clone()
+        ours = prelayer_step(batch, weight)
+        others = {"torch.compile": compiled_step(batch, weight)}
+        vllm = Vllm(batch, weight) if cuda else None
+        for mode in ("eager", "replay") if cuda else ("eager",):
+            if vllm is not None:
+                others["vLLM"] = functools.partial(vllm.step, mode)
+            for name, step in others.items():
+                for got, expected in zip(step(), ours(), strict=True):
+                    require_equal(name, got, expected)
+            contenders = {"prelayer": ours, "floor": functools.partial(source.clone().copy_, source), **others}
+            yield from race(f"step, {work}", mode, contenders, cuda, 2 * source.nbytes)
+        if vllm is not None and work.startswith("video"):
+            yield from race_positions(work, batch, vllm)

@@ -1,0 +1,104 @@
+"""Faults that other projects have shipped, each as a small case with its right value."""
+
+import itertools
+
+import pytest
+import torch
+from prelayer import InputState, Layout, PromptEmbedsState, RopeState
+from support import P_DELTA, P, admit, batch_of, input_batch, new_request
+
+
+@pytest.fixture(params=["InputState", "RopeState", "dense op"])
+def positions_of(request, device):
+    """A step's positions, with P in slot 1 and a 3-token text prompt in slot 0."""
+    lens = torch.tensor([3, 10, 0, 0], device=device)
+    state = InputState(torch.zeros(1, 8, device=device), 4, 16, num_dims=3)
+    state.add_request(1, Layout.from_dense(P))
+    rope = RopeState(3, 4, 16, 32, device)
+    admit(rope, 1, P, P_DELTA)
+    admit(rope, 0, torch.arange(3).expand(3, 3), 0)
+
+    def step(*chunks):
+        mapping, starts, computed = batch = batch_of(chunks, device)
+        n = int(starts[-1])
+        if request.param == "InputState":
+            return state.prepare(torch.zeros(n, dtype=torch.int64, device=device), *batch)[1].tolist()
+        if request.param == "RopeState":
+            rope.prepare_positions(mapping, starts, lens, computed)
+        else:
+            dense = rope.prefill_positions, rope.prefill_delta
+            torch.ops.prelayer.prepare_mrope_positions(rope.positions, *dense, mapping, starts, lens, computed)
+        return rope.get_positions(n).tolist()
+
+    return step
+
+
+def test_every_chunk_of_a_prompt_has_its_own_columns(positions_of):
+    for start, stop in itertools.combinations(range(11), 2):
+        assert positions_of((1, start, stop - start)) == P[:, start:stop].tolist()
+
+
+def test_a_step_across_the_end_of_the_prompt(positions_of):
+    assert positions_of((1, 8, 5)) == [[5, 6, 7, 8, 9]] * 3
+    assert positions_of((1, 10, 1), (0, 0, 3)) == [[7, 0, 1, 2]] * 3
+
+
+def test_rejected_drafts_leave_no_trace(positions_of):
+    assert positions_of((1, 10, 3)) == [[7, 8, 9]] * 3
+    assert positions_of((1, 11, 1)) == [[8]] * 3
+
+
+def test_soft_prompts_in_a_batch(device):
+    table, a, b = (torch.randn(count, 8, device=device) for count in (9, 2, 3))
+    state = InputState(table, max_num_reqs=4, max_num_tokens=16)
+    state.add_request(0, rows=[(0, a)])
+    state.add_request(2, rows=[(0, b)])
+    ids = torch.tensor([0, 0, 5, 6, 5, 6, 0, 0, 0, 5, 6], device=device)
+    embeds, positions = state.prepare(ids, *batch_of([(0, 0, 4), (1, 0, 2), (2, 0, 5)], device))
+    assert torch.equal(embeds, torch.cat([a, table[5:7], table[5:7], b, table[5:7]]))
+    assert positions.tolist() == [[0, 1, 2, 3, 0, 1, 0, 1, 2, 3, 4]]
+
+
+ROWS = torch.ones(3, 8)
+
+
+@pytest.mark.parametrize(
+    "rows, mask, error, words",
+    [
+        (torch.ones(3, 7), None, ValueError, r"prompt_embeds.*\[3, 7\]"),
+        (torch.ones(3, 16), None, ValueError, r"prompt_embeds.*\[3, 16\]"),
+        (torch.ones(8), None, ValueError, r"prompt_embeds.*\[8\]"),
+        (ROWS.long(), None, TypeError, "prompt_embeds.*int64"),
+        (ROWS.to_sparse(), None, TypeError, "prompt_embeds.*sparse"),
+        (ROWS.to("meta"), None, TypeError, "prompt_embeds.*meta"),
+        (ROWS, [0.5] * 3, TypeError, "prompt_is_token_ids.*float"),
+        *[(ROWS, [False] * n, ValueError, rf"prompt_is_token_ids.*\[3\].*\[{n}\]") for n in (0, 1, 2, 4)],
+    ],
+)
+def test_malformed_embeddings_are_refused_and_change_nothing(device, rows, mask, error, words):
+    state, good = PromptEmbedsState(4, 8, torch.bfloat16, device), torch.randn(8, 3).T
+    state.add_request(1, new_request("good", good))
+    with pytest.raises(error, match=words):
+        state.add_request(1, new_request("bad", rows, mask))
+    batch, embeds = batch_of([(1, 0, 3)], device), torch.zeros(3, 8, dtype=torch.bfloat16, device=device)
+    state.remove_request("bad")
+    state.apply(input_batch(batch), batch.num_computed_tokens, embeds)
+    assert torch.equal(embeds.cpu(), good.bfloat16())
+
+
+def test_a_step_is_one_op_for_any_number_of_requests(device):
+    """With no allocation, where 8192 x 4096 rows are merged."""
+    rows = torch.zeros(32, 4096, dtype=torch.bfloat16, device=device)
+    state = InputState(rows, max_num_reqs=256, max_num_tokens=8192)
+    for slot in range(256):
+        state.add_request(slot, rows=[(0, rows)])
+    for num_reqs in (1, 256):
+        batch = batch_of([(slot, 0, 32) for slot in range(num_reqs)], device, 256)
+        ids = torch.zeros(32 * num_reqs, dtype=torch.int32, device=device)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            state.prepare(ids, *batch)
+            state.stream and state.stream.synchronize()
+        events = profile.events()
+        assert [event.name for event in events].count("prelayer::prepare_inputs") == 1
+        assert sum(abs(event.cpu_memory_usage) + abs(event.device_memory_usage) for event in events) == 0
+        assert sum(event.device_type.name == "CUDA" for event in events) == (device.type == "cuda")

@@ -1,0 +1,153 @@
+"""The rules that make tables of raw addresses safe."""
+
+import copy
+import gc
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from prelayer import BatchError, InputState, PromptEmbedsState, RopeState
+from support import batch_of, served
+from torch.multiprocessing.reductions import StorageWeakRef
+
+
+def rows_served(state, count=3):
+    ids = torch.zeros(count, dtype=torch.int32, device=state.device)
+    return state.prepare(ids, *batch_of([(1, 0, count)], state.device))[0].clone()
+
+
+@pytest.fixture
+def state(device):
+    return InputState(torch.randn(5, 8, device=device), max_num_reqs=4, max_num_tokens=8)
+
+
+@pytest.mark.parametrize("release", ["remove_request", "add_request", "set_rows"])
+def test_borrowing_holds_the_storage_until_release(state, device, release):
+    rows = torch.randn(3, 8, device=device)
+    expected, storage = rows.clone(), StorageWeakRef(rows.untyped_storage())
+    state.add_request(1, rows=[(0, rows)])
+    rows.data = torch.zeros(1, device=device)
+    del rows
+    gc.collect()
+    assert not storage.expired()
+    assert torch.equal(rows_served(state), expected)
+    getattr(state, release)(1, *([[]] if release == "set_rows" else []))
+    assert storage.expired()
+
+
+@pytest.mark.parametrize(
+    "wrap, copy, borrowed",
+    [
+        (lambda t: t, False, True),
+        (lambda t: t[::2], False, True),
+        (lambda t: t, True, False),
+        (torch.nn.Parameter, False, False),
+        (lambda t: torch.nn.Parameter(t)[:3], False, False),
+    ],
+)
+def test_what_is_borrowed_and_what_is_copied(state, device, wrap, copy, borrowed):
+    rows = torch.ones(6, 8, device=device)
+    state.add_request(1, rows=[(0, wrap(rows))], copy=copy)
+    rows.fill_(2)
+    assert rows_served(state).unique().tolist() == [2 if borrowed else 1]
+
+
+def test_rows_that_prepare_returned_are_copied(state, device):
+    view, _ = state.prepare(torch.tensor([4, 3, 2], device=device), *batch_of([(0, 0, 3)], device))
+    state.add_request(1, rows=[(1, view)])
+    assert torch.equal(rows_served(state, 4), state.embedding_weight[[0, 4, 3, 2]])
+
+
+def test_the_weight_may_move(device):
+    embedding = torch.nn.Embedding(5, 8, device=device).requires_grad_(False)
+    state = InputState(embedding.weight, 4, 8)
+    rows_served(state)
+    embedding.weight.data = torch.full((5, 8), 3.0, device=device)
+    assert rows_served(state).unique().tolist() == [3]
+
+
+def test_prepare_refuses_what_needs_gradients(device):
+    state = InputState(torch.nn.Embedding(5, 8, device=device).weight, 4, 8)
+    with pytest.raises(ValueError, match="embedding_weight needs gradients"):
+        rows_served(state)
+    with torch.no_grad():
+        assert not rows_served(state).requires_grad
+
+
+def test_autograd_notices_when_a_step_overwrites_what_it_saved(device):
+    case = served(device)
+    embeds, positions = case.state.prepare(*case.arguments)
+    losses = [(torch.ones((), device=device, requires_grad=True) * t).sum() for t in (embeds, positions)]
+    case.state.prepare(*case.arguments)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_state_works_in_and_out_of_inference_mode(device):
+    with torch.inference_mode():
+        case = served(device)
+        case.assert_unchanged()
+    case.assert_unchanged()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_states_refuse_to_be_copied(state, duplicate):
+    for thing in (state, RopeState(3, 2, 8, 8, "cpu"), PromptEmbedsState(2, 8, torch.float32, "cpu")):
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            duplicate(thing)
+
+
+def test_tables_are_in_no_state_dict(state):
+    module = torch.nn.Linear(1, 1)
+    module.inputs = state
+    assert list(module.state_dict()) == ["weight", "bias"]
+
+
+def test_a_table_of_another_width_is_not_followed(device):
+    case = served(device)
+    wide = torch.zeros(13, 4096, device=device)
+
+    def step():
+        torch.ops.prelayer.overlay_embeds(wide, case.state.row_table, *case.arguments[1:])
+        case.state.check()
+
+    with pytest.raises((ValueError, BatchError), match="was made for"):
+        step()
+    assert not wide.any()
+    with pytest.raises(ValueError, match=r"row_table.*\[5, 8\]"):
+        torch.ops.prelayer.overlay_embeds(wide, case.state.position_table, *case.arguments[1:])
+
+
+class Overlay(torch.nn.Module):
+    def forward(self, embeds, table, *batch):
+        embeds = embeds.clone()
+        torch.ops.prelayer.overlay_embeds(embeds, table, *batch)
+        return embeds
+
+
+ELSEWHERE = """
+import sys, torch, prelayer
+assert not torch.cuda.is_initialized() and "transformers" not in sys.modules
+program = torch.export.load(sys.argv[1])
+embeds, saved_table, *batch = program.example_inputs[0]
+state = prelayer.InputState(embeds, 4, 16)
+state.add_request(2, rows=[(0, embeds[:1] + 5)])
+print(program.module()(embeds, state.row_table, *batch)[0, 0].item())
+try:
+    print("stale table wrote", program.module()(embeds, saved_table, *batch).count_nonzero().item())
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_a_saved_program_takes_live_tables_and_follows_no_saved_one(device, tmp_path):
+    case = served(device)
+    inputs = torch.zeros(13, 8, device=device), case.state.row_table, *case.arguments[1:]
+    torch.export.save(torch.export.export(Overlay(), inputs), tmp_path / "overlay.pt2")
+    output = subprocess.check_output([sys.executable, "-c", ELSEWHERE, tmp_path / "overlay.pt2"], text=True)
+    live, stale = output.splitlines()
+    assert live == "5.0"
+    assert ("not made by a state object of this process" if device.type == "cpu" else "stale table wrote 0") in stale

@@ -1,0 +1,144 @@
+"""The hook into transformers' engine, on small random models, against each request served alone."""
+
+import pytest
+import torch
+from prelayer import InputState
+from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
+from prelayer.integrations.serving import Request, generate
+from transformers import AutoConfig, AutoModelForCausalLM
+
+HIDDEN, VOCAB = 72, 300
+
+
+def random_model(device, model_type="llama", **options):
+    """SmolLM2's architecture, small. Large weights make the next token depend on every row."""
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
+    config = AutoConfig.for_model(
+        model_type, **sizes, **heads, tie_word_embeddings=True, initializer_range=0.3, max_position_embeddings=128
+    )
+    return AutoModelForCausalLM.from_config(config, **options).to(device).eval()
+
+
+@torch.no_grad()
+def alone(model, request, count=6):
+    embed = model.get_input_embeddings()
+    rows = [t.to(model.device) for t in (request.soft_prompt, request.prompt_embeds) if t is not None]
+    ids = list(request.token_ids)
+    for _ in range(count):
+        embeds = torch.cat([*rows, embed(torch.tensor(ids, dtype=torch.int64, device=model.device))])
+        ids.append(int(model(inputs_embeds=embeds[None]).logits[0, -1].argmax()))
+    return ids[-count:]
+
+
+def mixed_requests():
+    a, b, ids = torch.randn(9, HIDDEN), torch.randn(9, HIDDEN), list(range(5, 19))
+    return [
+        Request(ids),
+        Request(ids, soft_prompt=a),
+        Request(ids, soft_prompt=b),
+        Request(prompt_embeds=torch.randn(21, HIDDEN)),
+        Request(prompt_embeds=torch.randn(21, HIDDEN)),
+        Request(ids[:3], soft_prompt=a, prompt_embeds=b),
+        Request(ids, soft_prompt=a.clone()),
+        Request([7]),
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_batch_tokens": 256},
+        {"max_batch_tokens": 7},
+        {"max_batch_tokens": 13, "max_row_sets": 1},
+        pytest.param({"max_batch_tokens": 16, "compile": True}, marks=pytest.mark.compiles),
+    ],
+    ids=str,
+)
+def test_a_mixed_batch_answers_as_each_request_alone(device, options):
+    """Pages are tiny and prompts repeat, so that any wrong sharing of cached blocks would show."""
+    model, requests = random_model(device), mixed_requests() * 2
+    expected = [alone(model, request) for request in requests]
+    assert len(set(map(tuple, expected))) == 7  # one request is there twice
+    results = generate(model, requests, max_new_tokens=6, page_size=4, **{"compile": False, **options})
+    assert [result.token_ids for result in results] == expected
+    assert alone(model, requests[0]) == expected[0]
+
+
+def test_a_model_that_scales_its_embeddings(device):
+    model, requests = random_model(device, "gemma"), mixed_requests()
+    results = generate(model, requests, max_new_tokens=6, compile=False)
+    assert [result.token_ids for result in results] == [alone(model, request) for request in requests]
+
+
+def test_steps_come_from_prepare_and_equal_rows_share_cached_blocks(monkeypatch):
+    model, counts, prepare = random_model("cpu"), [], InputState.prepare
+    monkeypatch.setattr(
+        InputState, "prepare", lambda s, ids, *a, **k: (counts.append(len(ids)), prepare(s, ids, *a, **k))[1]
+    )
+    rows = torch.randn(40, HIDDEN)
+    work = []
+    for second in (rows.clone(), rows + 1):
+        counts.clear()
+        requests = [Request([1, 2], soft_prompt=rows), Request([1, 2], soft_prompt=second)]
+        generate(model, requests, max_new_tokens=3, max_batch_tokens=21, page_size=4, compile=False)
+        work.append(sum(counts))
+    assert work[1] - work[0] == 40
+
+
+def test_a_bad_request_fails_alone():
+    model, good = random_model("cpu"), Request([1, 2, 3])
+    bad = {
+        r"token_ids[1] must be from 0 to 299, got 301": Request([1, VOCAB + 1]),
+        "token_ids[0] must be an integer": Request([1.5]),
+        "empty": Request([]),
+        "soft_prompt must have shape [n, 72], got [3, 8]": Request([1], soft_prompt=torch.ones(3, 8)),
+        "must be finite": Request(prompt_embeds=torch.full((3, HIDDEN), 1e60, dtype=torch.float64)),
+        "max_position_embeddings of 128": Request([1] * 125),
+    }
+    settled = []
+    *failed, last = generate(model, [*bad.values(), good], max_new_tokens=6, compile=False, on_progress=settled.append)
+    assert [words in result.error for words, result in zip(bad, failed, strict=True)] == [True] * len(bad)
+    assert (last.token_ids, last.error) == (alone(model, good), None)
+    assert sum(settled) == 7 * 6
+
+
+def test_generation_ends_at_eos():
+    model, request = random_model("cpu"), Request([1, 2, 3])
+    tokens = alone(model, request)
+    (result,) = generate(model, [request], max_new_tokens=6, eos_token_id=[tokens[2]], compile=False)
+    assert result.token_ids == tokens[: tokens.index(tokens[2]) + 1]
+
+
+def test_a_crash_of_the_engine_is_reported():
+    model = random_model("cpu")
+
+    def crash(module, args, kwargs):
+        if "cu_seq_lens_q" in kwargs:
+            raise RuntimeError("out of luck")
+
+    model.model.register_forward_pre_hook(crash, with_kwargs=True)
+    (result,) = generate(model, [Request([1])], compile=False)
+    assert "out of luck" in result.error
+
+
+def test_a_marker_never_stands_for_other_rows():
+    hook = InputHook(random_model("cpu"), max_batch_tokens=8, max_row_sets=1)
+    a, b = torch.randn(2, 2, HIDDEN)
+    first = hook.admit([1, -1, -1, 2], [(1, a)])
+    assert [first[0], first[3], first[1] == first[2] >= VOCAB] == [1, 2, True]
+    with pytest.raises(NoFreeSlotError, match="max_row_sets is 1"):
+        hook.admit([0, 0], [(0, b)])
+    hook.release(first)
+    assert hook.admit([1, 0, 0, 2], [(1, a.clone())]) == first
+    hook.release(first)
+    assert hook.admit([1, 0, 0, 2], [(1, b)])[1] != first[1]
+    with pytest.raises(ValueError, match="no request that is still admitted"):
+        hook.release(first)
+
+
+def test_an_embedding_that_does_more_than_look_up_is_refused():
+    model = random_model("cpu")
+    model.get_input_embeddings().register_forward_hook(lambda module, args, rows: rows + 1)
+    with pytest.raises(ValueError, match="does more than look up"):
+        InputHook(model, max_batch_tokens=8)

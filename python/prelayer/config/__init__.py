@@ -1,0 +1,1 @@
+"""Model configs, in pure Python."""

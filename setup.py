@@ -89,25 +89,27 @@ class NinjaBuild(build_ext):
         if torch is None:
             raise SystemExit("prelayer needs torch 2.10 or later to build")
         cxx = os.environ.get("CXX", "c++")
-        includes = (torch / "include", pybind11.get_include(), sysconfig.get_path("include"))
-        flags = " ".join([STABLE_ABI, *(f"-isystem {quote(path)}" for path in includes)])
+        flags = f"{STABLE_ABI} -isystem {quote(torch / 'include')}"
+        # No torch headers here: they bring a pybind11 of their own.
+        host_flags = f"-isystem {quote(pybind11.get_include())} -isystem {quote(sysconfig.get_path('include'))}"
         cxx_flags = f"{CXX_FLAGS} {os.environ.get('CXXFLAGS', '')}"
         link = f"{cxx} -shared $in -o $out {os.environ.get('LDFLAGS', '')}"
         link_torch = f"-L{quote(torch / 'lib')} -ltorch_cpu"
         commands = {
-            "compile_cpp": f"{cxx} {cxx_flags} {flags} -MMD -MF $out.d -c $in -o $out",
-            "link__host": link,
-            "link__ops_cpu": f"{link} {link_torch}",
+            "compile_ops_cpu": f"{cxx} {cxx_flags} {flags} -MMD -MF $out.d -c $in -o $out",
+            "compile_host": f"{cxx} {cxx_flags} {host_flags} -MMD -MF $out.d -c $in -o $out",
+            "link_host": link,
+            "link_ops_cpu": f"{link} {link_torch}",
         }
         if wants_cuda() and (nvcc := find_nvcc()):
             cuda_flags = f"{NVCC_FLAGS} {cuda_targets(nvcc)} {os.environ.get('NVCCFLAGS', '')}"
             commands["compile_cu"] = f"{quote(nvcc)} {cuda_flags} -MMD -MF $out.d -c $in -o $out"
             # Through nvcc, which knows where its headers and its static runtime are.
-            commands["compile_cuda_cpp"] = (
+            commands["compile_ops_cuda"] = (
                 f"{quote(nvcc)} -std=c++20 -O3 -Xcompiler {','.join(CXX_FLAGS.split()[2:])} {flags}"
                 " -MMD -MF $out.d -c $in -o $out"
             )
-            commands["link__ops_cuda"] = f"{quote(nvcc)} -shared $in -o $out -Xlinker --exclude-libs,ALL {link_torch}"
+            commands["link_ops_cuda"] = f"{quote(nvcc)} -shared $in -o $out -Xlinker --exclude-libs,ALL {link_torch}"
         depfile = "\n  depfile = $out.d\n  deps = gcc"
         return [
             f"rule {name}\n  command = {command}{depfile if name.startswith('compile') else ''}"
@@ -121,10 +123,10 @@ class NinjaBuild(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         lines = self.rules()
         for extension in self.extensions:
-            name = extension.name.rpartition(".")[2]
+            name = extension.name.removeprefix("prelayer._")
             objects = [escape(folder / f"{source}.o") for source in extension.sources]
             for source, target in zip(extension.sources, objects, strict=True):
-                kind = "cu" if source.endswith(".cu") else "cuda_cpp" if name == "_ops_cuda" else "cpp"
+                kind = "cu" if source.endswith(".cu") else name
                 lines.append(f"build {target}: compile_{kind} {escape(Path(source).resolve())}")
             library = escape(Path(self.get_ext_fullpath(extension.name)).resolve())
             lines.append(f"build {library}: link_{name} {' '.join(objects)}")

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import Figure
 
-SUITES = ("step", "memory")
+SUITES = ("step", "memory", "rotary")
 
 
 def hardware(device: torch.device) -> str:

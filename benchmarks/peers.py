@@ -108,5 +108,25 @@ def vllm_inputs() -> types.SimpleNamespace:
     )
 
 
+@functools.cache
+def rotary_kernels() -> types.SimpleNamespace:
+    import triton
+
+    download()
+    kernels = {"triton": triton, "tl": triton.language}
+    layers = "vllm/model_executor/layers"
+    vllm = definitions(
+        f"{layers}/rotary_embedding/mrope.py",
+        ("_triton_mrope_forward", "triton_mrope", "_mrope_apply"),
+        current_platform=types.SimpleNamespace(is_rocm=lambda: False),
+        **kernels,
+    )
+    return types.SimpleNamespace(
+        vllm=vllm._mrope_apply,
+        vllm_normed=definitions(f"{layers}/fused_qk_norm_rope.py", **kernels).fused_qk_rmsnorm_rope_gate,
+        sglang=definitions("sglang/kernels/ops/attention/rotary_triton.py").triton_mrope_fused,
+    )
+
+
 if __name__ == "__main__":
     download()

@@ -30,16 +30,6 @@ PRELAYER_INLINE To bit_cast(From value) {
   return result;
 }
 
-// Reads memory that stays the same while a kernel runs.
-template <typename T>
-PRELAYER_INLINE T read(const T* address) {
-#ifdef __CUDA_ARCH__
-  return __ldg(address);
-#else
-  return *address;
-#endif
-}
-
 // A vector of int32 or int64. Strides are in bytes, here and in Matrix.
 struct Indices {
   const char* data = nullptr;
@@ -49,7 +39,7 @@ struct Indices {
   // Two loads and no branch, so that a GPU overlaps the reads of several vectors.
   PRELAYER_INLINE int64_t operator[](int64_t i) const {
     const auto* word = reinterpret_cast<const int32_t*>(data + i * stride);
-    const int32_t low = read(word), high = read(word + wide);
+    const int32_t low = word[0], high = word[wide];
     const auto upper = static_cast<uint32_t>(wide ? high : low >> 31);
     return static_cast<int64_t>(uint64_t{upper} << 32 | static_cast<uint32_t>(low));
   }

@@ -46,20 +46,20 @@ struct SpanList {
       return;
     }
     const int32_t* starts = words;
-    const int64_t i = last_at_most(num_spans, index, [starts](int32_t j) { return read(starts + j); });
+    const int64_t i = last_at_most(num_spans, index, [starts](int32_t j) { return starts[j]; });
     const int32_t* span = words + num_spans + i * (1 + num_dims);
-    const int32_t* shape = words + int64_t{num_spans} * (2 + num_dims) + read(span);
-    const int32_t k = static_cast<int32_t>(index) - read(starts + i);
-    const int32_t width = read(shape++);
+    const int32_t* shape = words + int64_t{num_spans} * (2 + num_dims) + span[0];
+    const int32_t k = static_cast<int32_t>(index) - starts[i];
+    const int32_t width = *shape++;
     if (width == 0) {
       const int32_t* values = shape + int64_t{k} * num_dims;
-      for (int axis = 0; axis < num_dims; ++axis) visit(axis, Position{read(values + axis), 0, is_float});
+      for (int axis = 0; axis < num_dims; ++axis) visit(axis, Position{values[axis], 0, is_float});
       return;
     }
     const int64_t row = k / width, column = k % width;
     for (int axis = 0; axis < num_dims; ++axis) {
-      const int64_t offset = column * read(shape + axis) + row * read(shape + num_dims + axis);
-      visit(axis, Position{read(span + 1 + axis), offset, is_float});
+      const int64_t offset = column * shape[axis] + row * shape[num_dims + axis];
+      visit(axis, Position{span[1 + axis], offset, is_float});
     }
   }
 };

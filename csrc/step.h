@@ -84,7 +84,7 @@ PRELAYER_INLINE Fault visit_dense(const Step& step, int64_t slot, int64_t index,
   if (index >= step.max_model_len) return kBadPrefillLen;
   for (int axis = 0; axis < step.num_dims; ++axis) {
     const char* value = step.prefill_positions.at(slot * step.num_dims + axis, index);
-    visit(axis, Position{read(reinterpret_cast<const int32_t*>(value))});
+    visit(axis, Position{*reinterpret_cast<const int32_t*>(value)});
   }
   return kNoFault;
 }

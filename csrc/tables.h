@@ -48,7 +48,7 @@ struct alignas(16) RowEntry {
     RowSpan span = first;
     if (index >= first.stop) {
       const RowSpan* spans = later;
-      span = spans[last_at_most(num_later, index, [spans](int32_t i) { return read(&spans[i].start); })];
+      span = spans[last_at_most(num_later, index, [spans](int32_t i) { return spans[i].start; })];
     }
     const bool covered = index >= span.start && index < span.stop;
     return covered ? span.data + (index - span.start) * span.row_stride : nullptr;
@@ -71,7 +71,7 @@ PRELAYER_INLINE Record read_record(const Record* address) {
     uint4 at[sizeof(Record) / 16];
   } vectors;
 #pragma unroll
-  for (int i = 0; i < sizeof(Record) / 16; ++i) vectors.at[i] = __ldg(reinterpret_cast<const uint4*>(address) + i);
+  for (int i = 0; i < sizeof(Record) / 16; ++i) vectors.at[i] = reinterpret_cast<const uint4*>(address)[i];
   return bit_cast<Record>(vectors);
 #else
   return *address;

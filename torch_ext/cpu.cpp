@@ -2,7 +2,9 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "../csrc/cpu/parallel.h"
+#include "../csrc/cpu/rotary.h"
 #include "../csrc/cpu/step.h"
+#include "rotary_ops.h"
 #include "step_ops.h"
 
 namespace prelayer {
@@ -13,12 +15,17 @@ void cpu::parallel_for(int64_t count, int64_t grain, const std::function<void(in
 }
 
 struct CpuBackend {
+  static void rotate(const Rotation& rotation, int32_t) { cpu::rotate(rotation); }
+
   template <Op op>
   static void run(const Step& step, int32_t) {
     cpu::run_step<op>(step);
   }
 };
 
-STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_step_ops<CpuBackend>(library); }
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) {
+  ext::register_step_ops<CpuBackend>(library);
+  ext::register_rotary_ops<CpuBackend>(library);
+}
 
 }  // namespace prelayer

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "../csrc/cuda/launch.h"
+#include "rotary_ops.h"
 #include "step_ops.h"
 
 namespace prelayer {
@@ -34,6 +35,10 @@ void launch_on(int32_t device_index, Launch launch) {
 }
 
 struct CudaBackend {
+  static void rotate(const Rotation& rotation, int32_t device_index) {
+    launch_on(device_index, [&rotation](cudaStream_t stream) { return cuda::launch_rotation(rotation, stream); });
+  }
+
   template <Op op>
   static void run(const Step& step, int32_t device_index) {
     launch_on(device_index, [&step](cudaStream_t stream) { return cuda::launch_step<op>(step, stream); });
@@ -42,7 +47,10 @@ struct CudaBackend {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_step_ops<CudaBackend>(library); }
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) {
+  ext::register_step_ops<CudaBackend>(library);
+  ext::register_rotary_ops<CudaBackend>(library);
+}
 
 }  // namespace prelayer
 

@@ -26,4 +26,16 @@ STABLE_TORCH_LIBRARY(prelayer, library) {
         "Tensor query_start_loc, Tensor prefill_lens, Tensor num_computed_tokens) -> ()";
     library.def(schema.c_str());
   }
+
+  const std::string layout =
+      "Tensor frequencies, Tensor axes, int head_dim, bool reads_adjacent=False, bool writes_adjacent=False, "
+      "int offset=0, float scale=1.0, bool heads_first=False, ";
+  const std::string norms = "Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06) -> ()";
+  for (const std::string& schema : {
+           "apply_rope(Tensor positions, Tensor q, Tensor? k, " + layout + "bool transposed=False) -> (Tensor, Tensor)",
+           "apply_rope_(Tensor positions, Tensor(a!) q, Tensor(b!)? k, " + layout + norms,
+           "apply_rope_qkv_(Tensor positions, Tensor(a!) qkv, int num_heads, int num_kv_heads, " + layout + norms,
+       }) {
+    library.def(schema.c_str());
+  }
 }

@@ -3,12 +3,16 @@
 
 #include <cuda_runtime_api.h>
 
+#include "../rotary.h"
 #include "../step.h"
 
 namespace prelayer::cuda {
 
 template <Op op>
 cudaError_t launch_step(const Step& step, cudaStream_t stream);
+
+// There is at least one token and one head.
+cudaError_t launch_rotation(const Rotation& rotation, cudaStream_t stream);
 
 // The most that one launch_writes takes: it travels among the kernel's arguments.
 constexpr int32_t kMaxScriptBytes = 4000;

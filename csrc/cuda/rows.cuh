@@ -1,126 +1,123 @@
-// One warp writes one piece of a token's embedding row.
+// A block writes the embedding rows of a few consecutive tokens. One thread for each token finds its source;
+// then all copy, as if the rows were one array.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "../step.h"
+#include "floats.cuh"
+#include "overlap.cuh"
 
 namespace prelayer::cuda {
 
-constexpr int kWarp = 32;
+constexpr int kThreads = TUNE_THREADS;
+constexpr int kLoads = TUNE_LOADS;  // in flight at once, for each thread
+constexpr int kMaxTokensPerBlock = kWarp;
 
-// Rows are read once. Keeping them out of L1 leaves the batch and the tables there for later warps.
-__device__ __forceinline__ uint4 load_once(const uint4* address) {
-  uint4 v;
-#if TUNE_LOAD == 0
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
-#elif TUNE_LOAD == 1
-  v = __ldcs(address);
-#else
-  v = __ldg(address);
-#endif
-  return v;
-}
-
-template <typename T>
-__device__ __forceinline__ T scaled(T value, float scale) {
-  return static_cast<T>(static_cast<float>(value) * scale);
-}
-
-template <typename T>
-__device__ __forceinline__ uint4 scaled_vector(uint4 vector, float scale) {
-  struct Elements {
-    T at[16 / sizeof(T)];
-  };
-  auto elements = bit_cast<Elements>(vector);
-#pragma unroll
-  for (T& element : elements.at) element = scaled(element, scale);
-  return bit_cast<uint4>(elements);
-}
-
-// A lane's share of a piece: kLoads 16-byte vectors, a warp's width apart, all in flight at once.
-template <int kLoads>
-struct Share {
-  int32_t first;
-  int32_t row_vectors;
-  uint4 vectors[kLoads];
-
-  __device__ __forceinline__ void load(const char* row) {
-#pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      const int32_t i = first + k * kWarp;
-      if (i < row_vectors) vectors[k] = row ? load_once(reinterpret_cast<const uint4*>(row) + i) : uint4{};
-    }
-  }
-
-  __device__ __forceinline__ void store(char* row) const {
-#pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      const int32_t i = first + k * kWarp;
-#if TUNE_STORE == 1
-      if (i < row_vectors) __stcs(reinterpret_cast<uint4*>(row) + i, vectors[k]);
-#else
-      if (i < row_vectors) reinterpret_cast<uint4*>(row)[i] = vectors[k];
-#endif
-    }
-  }
+struct RowPlan {
+  int32_t tokens_per_block;
+  uint32_t row_vectors;  // 0 unless rows of embeds and of the weight are whole, aligned 16-byte vectors
+  uint32_t reciprocal;   // 2^31 / row_vectors rounded up, or 0 with one token to a block
+  bool streaming;        // the output is too large to stay in L2, so it need not push other data out
+  bool prefetch;
 };
 
-// The same piece element by element, for odd sizes, unaligned rows and strided columns.
-template <typename T, int kLoads>
-__device__ __forceinline__ void copy_elements(const Step& step, int32_t token, int32_t piece, RowSource source) {
-  constexpr int kPerLane = kLoads * 16 / sizeof(T), kInFlight = 4;
-  const int64_t stride = source.from_weight ? step.weight.column_stride : sizeof(T);
-  const bool scale = source.from_weight && step.embed_scale != 1.0f;
-  const int32_t first = piece * kPerLane * kWarp + threadIdx.x % kWarp;
-  const int32_t stop = min(first + kPerLane * kWarp, step.hidden);
-#pragma unroll 1
-  for (int32_t column = first; column < stop; column += kInFlight * kWarp) {
-    T values[kInFlight] = {};
+// For odd sizes, unaligned rows and strided columns.
+template <Op op, typename T>
+__device__ __forceinline__ void copy_elements(const Step& step, int32_t first, int32_t count,
+                                              const RowSource* sources) {
+  for (int32_t token = 0; token < count; ++token) {
+    const RowSource source = sources[token];
+    if (op == Op::kOverlayEmbeds && source.data == nullptr) continue;
+    const int64_t stride = source.from_weight ? step.weight.column_stride : sizeof(T);
+    const bool scaled = source.from_weight && step.embed_scale != 1.0f;
+    for (int32_t column = threadIdx.x; column < step.hidden; column += kLoads * kThreads) {
+      T values[kLoads] = {};
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const int32_t i = column + k * kWarp;
-      if (source.data && i < stop) values[k] = __ldg(reinterpret_cast<const T*>(source.data + i * stride));
-    }
+      for (int k = 0; k < kLoads; ++k) {
+        const int32_t i = column + k * kThreads;
+        if (source.data && i < step.hidden) values[k] = *reinterpret_cast<const T*>(source.data + i * stride);
+      }
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const int32_t i = column + k * kWarp;
-      const T value = scale ? scaled(values[k], step.embed_scale) : values[k];
-      if (i < stop) *reinterpret_cast<T*>(step.embeds.at(token, i)) = value;
+      for (int k = 0; k < kLoads; ++k) {
+        const int32_t i = column + k * kThreads;
+        const T value = scaled ? static_cast<T>(static_cast<float>(values[k]) * step.embed_scale) : values[k];
+        if (i < step.hidden) *reinterpret_cast<T*>(step.embeds.at(first + token, i)) = value;
+      }
     }
   }
 }
 
-// `aligned`: rows of embeds and of the weight are whole, aligned 16-byte vectors. Row spans may not be.
-template <Op op, typename T, int kLoads>
-__device__ __forceinline__ void write_piece(const Step& step, int32_t token, int32_t piece, bool aligned) {
+template <typename T>
+__device__ __forceinline__ uint4 scale_vector(uint4 vector, float scale) {
+  float values[kPerVector<T>];
+  widen<T>(vector, values);
+#pragma unroll
+  for (float& value : values) value *= scale;
+  return narrow<T>(values);
+}
+
+__device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i) {
+  return __ldca(reinterpret_cast<const uint4*>(row) + i);
+}
+
+template <Op op, typename T, bool kScaled>
+__device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan, int32_t block) {
+  __shared__ __align__(16) char storage[kMaxTokensPerBlock * sizeof(RowSource)];
+  auto* sources = reinterpret_cast<RowSource*>(storage);
+  const int32_t first = block * plan.tokens_per_block;
+  const int32_t count = min(plan.tokens_per_block, step.batch.num_tokens - first);
+  const int32_t token = first + min(static_cast<int32_t>(threadIdx.x), count - 1);
   const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
-  const bool usable = tables_usable<op>(step);
-  const Request request = step.batch.owner(token);
+  if (plan.prefetch && threadIdx.x < step.batch.num_reqs) {
+    const Batch& b = step.batch;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(b.query_start_loc.data + threadIdx.x * b.query_start_loc.stride));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(b.idx_mapping.data + threadIdx.x * b.idx_mapping.stride));
+  }
+
+  bool usable = false;
+  Request request;
+  if (threadIdx.x < count) {
+    usable = tables_usable<op>(step);
+    request = step.batch.owner(token);
+  }
   const char* weight_row = op == Op::kPrepareInputs ? step.look_up(id) : nullptr;
 
-  Share<kLoads> share;
-  share.first = piece * kLoads * kWarp + threadIdx.x % kWarp;
-  share.row_vectors = step.hidden / (16 / sizeof(T));
-  // A one-token request is nearly always decoding: fetch its row while its entry is on the way.
-  const bool early = aligned && weight_row != nullptr && request.stop - request.start == 1;
-  if (early) share.load(weight_row);
-
-  RowSource source;
-  if (usable && step.batch.has_slot(request.slot)) source = row_source(step, request, token, weight_row);
-  if (op == Op::kOverlayEmbeds && source.data == nullptr) return;
-  if (!aligned || reinterpret_cast<uintptr_t>(source.data) % 16 != 0) {
-    return copy_elements<T, kLoads>(step, token, piece, source);
-  }
-  if (!(early && source.from_weight)) share.load(source.data);
-  if (source.from_weight && step.embed_scale != 1.0f) {
+  // A small batch waits on latency, and is mostly decoding: fetch the id's row while the entry is on its way.
+  uint4 vectors[kLoads];
+  const bool early = plan.tokens_per_block == 1 && weight_row != nullptr;
 #pragma unroll
-    for (uint4& vector : share.vectors) vector = scaled_vector<T>(vector, step.embed_scale);
+  for (int k = 0; k < kLoads; ++k) {
+    const uint32_t i = threadIdx.x + k * kThreads;
+    if (early && i < plan.row_vectors) vectors[k] = load_vector(weight_row, i);
   }
-  share.store(step.embeds.row(token));
+
+  RowSource mine;
+  if (usable && step.batch.has_slot(request.slot)) mine = row_source(step, request, token, weight_row);
+  if (threadIdx.x < count) sources[threadIdx.x] = mine;
+  if (__syncthreads_or(reinterpret_cast<uintptr_t>(mine.data) % 16 != 0) || plan.row_vectors == 0) {
+    return copy_elements<op, T>(step, first, count, sources);
+  }
+
+  const uint32_t total = count * plan.row_vectors;
+  char* out = step.embeds.row(first);
+  bool loaded = early && sources[0].from_weight;
+  for (uint32_t start = threadIdx.x; start < total; start += kLoads * kThreads, loaded = false) {
+    if (!loaded) {
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) {
+        const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
+        const char* from = i < total ? sources[row].data : nullptr;
+        vectors[k] = from ? load_vector(from, i - row * plan.row_vectors) : uint4{};
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
+      if (i >= total || (op == Op::kOverlayEmbeds && sources[row].data == nullptr)) continue;
+      if (kScaled && sources[row].from_weight) vectors[k] = scale_vector<T>(vectors[k], step.embed_scale);
+      uint4* to = reinterpret_cast<uint4*>(out + row * step.embeds.row_stride) + (i - row * plan.row_vectors);
+      plan.streaming ? __stcs(to, vectors[k]) : __stwb(to, vectors[k]);
+    }
+  }
 }
 
 }  // namespace prelayer::cuda

@@ -1,6 +1,15 @@
 // One launch per step. Its blocks take three roles and never talk to each other:
 //
-//   | a thread per token: position, faults | a thread per request: offsets | a warp per piece of a row |
+//   | a thread per token: position, faults | a thread per request: offsets | a block per few tokens: rows |
+#include <algorithm>
+
+#ifndef TUNE
+#define TUNE_THREADS 128
+#define TUNE_LOADS 4
+#define TUNE_TRIGGER 1
+#define TUNE_MINB 10
+#endif
+inline int tune_bytes = 14336, tune_stream = 1, tune_prefetch = 1;
 #include "faults.cuh"
 #include "launch.h"
 #include "rows.cuh"
@@ -8,34 +17,25 @@
 namespace prelayer::cuda {
 namespace {
 
-#ifndef TUNE_THREADS
-#define TUNE_THREADS 128
-#endif
-#ifndef TUNE_LOADS
-#define TUNE_LOADS 4
-#endif
-constexpr int kThreads = TUNE_THREADS;
+// Tokens share a block, and one search, only while this many blocks remain to fill the GPU.
+constexpr int64_t kMinRowBlocks = 1024;
+constexpr int64_t kStreamingBytes = 32 << 20;
 
 struct Plan {
   uint32_t first_audit_block;
   uint32_t first_row_block;
-  uint32_t pieces_per_row;
-  bool aligned;
+  RowPlan rows;
 };
 
-template <Op op, typename T, int kLoads>
-__global__ void __launch_bounds__(kThreads) step_kernel(const __grid_constant__ Step step, const Plan plan) {
-  const uint32_t num_tokens = step.batch.num_tokens;
+template <Op op, typename T, bool kScaled>
+__global__ void __launch_bounds__(kThreads, TUNE_MINB) step_kernel(const Plan plan, const __grid_constant__ Step step) {
+  wait_for_inputs();
   if (blockIdx.x >= plan.first_row_block) {
-    if constexpr (writes_rows(op)) {
-      const uint32_t warp = (blockIdx.x - plan.first_row_block) * (kThreads / kWarp) + threadIdx.x / kWarp;
-      const uint32_t token = warp / plan.pieces_per_row, piece = warp % plan.pieces_per_row;
-      if (token < num_tokens) write_piece<op, T, kLoads>(step, token, piece, plan.aligned);
-    }
+    if constexpr (writes_rows(op)) write_rows<op, T, kScaled>(step, plan.rows, blockIdx.x - plan.first_row_block);
   } else if (blockIdx.x >= plan.first_audit_block) {
-    const uint32_t b = (blockIdx.x - plan.first_audit_block) * kThreads + threadIdx.x;
+    const int32_t b = (blockIdx.x - plan.first_audit_block) * kThreads + threadIdx.x;
     if (b <= step.batch.num_reqs) audit_request<op>(step, b);
-  } else if (const uint32_t token = blockIdx.x * kThreads + threadIdx.x; token < num_tokens) {
+  } else if (const int32_t token = blockIdx.x * kThreads + threadIdx.x; token < step.batch.num_tokens) {
     const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
     const bool usable = tables_usable<op>(step);
     const Request request = step.batch.owner(token);
@@ -44,38 +44,47 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const __grid_constant__ 
   }
 }
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 bool has_vector_rows(const Matrix& matrix, int64_t row_bytes) {
   return matrix.column_stride == element_size(matrix.dtype) &&
          (reinterpret_cast<intptr_t>(matrix.data) | matrix.row_stride | row_bytes) % 16 == 0;
 }
 
-template <Op op, typename T, int kLoads>
-cudaError_t launch(const Step& step, cudaStream_t stream) {
-  const int64_t row_bytes = int64_t{step.hidden} * sizeof(T);
-  Plan plan{};
-  plan.first_audit_block = ceil_div(step.batch.num_tokens, kThreads);
-  plan.first_row_block = plan.first_audit_block + ceil_div(int64_t{step.batch.num_reqs} + 1, kThreads);
-  plan.pieces_per_row = ceil_div(row_bytes, 16 * kLoads * kWarp);
-  plan.aligned =
-      has_vector_rows(step.embeds, row_bytes) && (op != Op::kPrepareInputs || has_vector_rows(step.weight, row_bytes));
-  const int64_t row_warps = int64_t{step.batch.num_tokens} * plan.pieces_per_row;
-  if (row_warps > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const uint32_t blocks = plan.first_row_block + ceil_div(row_warps, kThreads / kWarp);
-  step_kernel<op, T, kLoads><<<blocks, kThreads, 0, stream>>>(step, plan);
-  return cudaGetLastError();
+RowPlan plan_rows(const Step& step, bool looks_up) {
+  const int64_t num_tokens = step.batch.num_tokens;
+  const int64_t row_bytes = int64_t{step.hidden} * element_size(step.embeds.dtype);
+  RowPlan plan{};
+  const int64_t wanted = std::min(tune_bytes / row_bytes, num_tokens / kMinRowBlocks);
+  plan.tokens_per_block = std::clamp<int64_t>(wanted, 1, kMaxTokensPerBlock);
+  if (has_vector_rows(step.embeds, row_bytes) && (!looks_up || has_vector_rows(step.weight, row_bytes))) {
+    plan.row_vectors = row_bytes / 16;
+    plan.reciprocal = plan.tokens_per_block == 1 ? 0 : ceil_div(int64_t{1} << 31, plan.row_vectors);
+  }
+  plan.streaming = tune_stream && num_tokens * row_bytes >= kStreamingBytes;
+  plan.prefetch = tune_prefetch;
+  return plan;
 }
 
 }  // namespace
 
 template <Op op>
 cudaError_t launch_step(const Step& step, cudaStream_t stream) {
+  Plan plan{};
+  plan.first_audit_block = ceil_div(step.batch.num_tokens, kThreads);
+  plan.first_row_block = plan.first_audit_block + ceil_div(step.batch.num_reqs + 1, kThreads);
   if constexpr (writes_rows(op)) {
-    if (step.embeds.dtype == DType::kFloat16) return launch<op, __half, TUNE_LOADS>(step, stream);
-    if (step.embeds.dtype == DType::kBFloat16) return launch<op, __nv_bfloat16, TUNE_LOADS>(step, stream);
+    plan.rows = plan_rows(step, op == Op::kPrepareInputs);
+    const uint32_t blocks = plan.first_row_block + ceil_div(step.batch.num_tokens, plan.rows.tokens_per_block);
+    return with_float_type(step.embeds.dtype, [&]<typename T>(T) {
+      if constexpr (op == Op::kPrepareInputs) {
+        if (step.embed_scale != 1.0f) {
+          return launch_overlapped<step_kernel<op, T, true>>(blocks, kThreads, 0, stream, plan, step);
+        }
+      }
+      return launch_overlapped<step_kernel<op, T, false>>(blocks, kThreads, 0, stream, plan, step);
+    });
+  } else {
+    return launch_overlapped<step_kernel<op, float, false>>(plan.first_row_block, kThreads, 0, stream, plan, step);
   }
-  return launch<op, float, TUNE_LOADS>(step, stream);
 }
 
 template cudaError_t launch_step<Op::kPrepareInputs>(const Step&, cudaStream_t);

@@ -5,6 +5,7 @@ from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.positions.layout import Layout
+from prelayer.rotary.module import Rotary
 from prelayer.state.faults import BatchError
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState
@@ -16,6 +17,7 @@ __all__ = [
     "Layout",
     "PromptEmbedsState",
     "RopeState",
+    "Rotary",
     "SupportsMRoPE",
     "__version__",
     "get_rope_state",

@@ -1,5 +1,7 @@
 """Argument checks whose errors name the argument and show its value."""
 
+import math
+import numbers
 import operator
 import reprlib
 from typing import Any
@@ -32,3 +34,12 @@ def bounded(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {number}")
     return number
+
+
+def positive(name: str, value: Any) -> float:
+    """A finite number above 0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {show(value)}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, got {value}")
+    return float(value)

@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.prelayer`."""
 
-from prelayer.ops import loading, step_fakes
+from prelayer.ops import loading, rotary, step_fakes
 
-__all__ = ["loading", "step_fakes"]
+__all__ = ["loading", "rotary", "step_fakes"]

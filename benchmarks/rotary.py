@@ -1,0 +1,93 @@
+"""The rotation of q and k, beside vLLM, SGLang, transformers and one in-place pass over the same bytes."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from prelayer import Rotary
+from torch import Tensor
+from transformers import Qwen3VLTextConfig
+from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
+
+from benchmarks import peers
+from benchmarks.timing import Call, Figure, race
+
+HEADS, KV_HEADS, HEAD_DIM, SECTIONS, MAX_POSITION, EPS = 28, 4, 128, [24, 20, 20], 32768, 1e-6
+CONFIG = Qwen3VLTextConfig(
+    head_dim=HEAD_DIM, rope_parameters={"rope_type": "default", "rope_theta": 1e6, "mrope_section": SECTIONS}
+)
+
+
+class Case:
+    """Every contender returns, or leaves in place, the rotated q."""
+
+    def __init__(self, num_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.rope = Rotary.from_config(CONFIG, device=device)
+        self.positions = torch.randint(MAX_POSITION, (3, num_tokens), device=device)
+        self.both = torch.randn(num_tokens * (HEADS + KV_HEADS) * HEAD_DIM, device=device).to(dtype)
+        parts = self.both.split([num_tokens * HEADS * HEAD_DIM, num_tokens * KV_HEADS * HEAD_DIM])
+        self.q, self.k = (part.view(num_tokens, -1) for part in parts)
+        self.norm = torch.ones(HEAD_DIM, dtype=dtype, device=device)
+        angles = torch.arange(MAX_POSITION, device=device)[:, None] * self.rope.inv_freq
+        self.table = torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype)
+
+    def transformers(self, compiled: bool) -> Call:
+        embedding = qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(self.q.device)
+
+        def rotate(positions: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+            return qwen.apply_rotary_pos_emb(q, k, *embedding(q, positions), unsqueeze_dim=2)
+
+        q, k = (x.view(1, len(x), -1, HEAD_DIM) for x in (self.q, self.k))
+        torch._dynamo.reset()
+        function = torch.compile(rotate, fullgraph=True, dynamic=False) if compiled else rotate
+        return functools.partial(function, self.positions[:, None], q, k)
+
+    def plain(self) -> dict[str, Call]:
+        arguments = self.positions, self.q, self.k
+        contenders: dict[str, Call] = {"prelayer": functools.partial(self.rope.rotate_, *arguments)}
+        if self.q.is_cuda:
+            code, axes = peers.rotary_kernels(), self.rope.axes[0]
+            sizes = HEAD_DIM, HEAD_DIM
+            contenders["vLLM"] = functools.partial(code.vllm, *arguments, self.table, *sizes, *SECTIONS, True, True)
+            contenders["SGLang"] = functools.partial(
+                code.sglang, self.q, self.k, self.table, self.positions, SECTIONS, *sizes, True, False, True, axes
+            )
+        else:
+            contenders["prelayer, new tensors"] = functools.partial(self.rope, *arguments)
+            contenders["transformers"] = self.transformers(compiled=False)
+        return {**contenders, "torch.compile": self.transformers(compiled=True)}
+
+    def normed(self) -> dict[str, Call]:
+        """vLLM's kernel also copies a gate as large as q, and writes to new tensors."""
+        q_and_gate = self.q.view(len(self.q), HEADS, HEAD_DIM).repeat(1, 1, 2).flatten(1)
+        norms, sizes = (self.norm, self.norm), (HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM)
+        fused = peers.rotary_kernels().vllm_normed
+        return {
+            "prelayer": functools.partial(self.rope.rotate_, self.positions, self.q, self.k, *norms, EPS),
+            "vLLM": functools.partial(
+                fused, q_and_gate, self.k, *norms, self.table, self.positions, EPS, *sizes, SECTIONS
+            ),
+        }
+
+    def require_agreement(self, contenders: dict[str, Call]) -> None:
+        start, results = self.both.clone(), {}
+        for name, call in contenders.items():
+            result = call()
+            results[name] = (result[0] if isinstance(result, tuple) else self.q).flatten().float().clone()
+            self.both.copy_(start)
+            if (results[name] - results["prelayer"]).norm() > 0.01 * results[name].norm():
+                raise RuntimeError(f"{name} computes something else, so its time would mean nothing")
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    cuda = device.type == "cuda"
+    for dtype in (torch.bfloat16,) if cuda else (torch.float32, torch.bfloat16):
+        for num_tokens in (1, 256, 8192) if cuda else (1, 4096):
+            case = Case(num_tokens, dtype, device)
+            for work, make in (("rotary", case.plain), ("rotary and norm", case.normed))[: 1 + cuda]:
+                contenders = make()
+                case.require_agreement(contenders)
+                contenders["floor"] = case.both.neg_
+                label = f"{work}, {num_tokens}, {str(dtype).removeprefix('torch.')}"
+                for mode in ("eager", "replay")[: 1 + cuda]:
+                    yield from race(label, mode, contenders, cuda, 2 * case.both.nbytes)

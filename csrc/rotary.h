@@ -1,0 +1,101 @@
+// The rotation of q and k: its arguments, and the angles that every back end forms alike.
+//
+//   a head     | offset channels | 2 * num_pairs channels that turn | the rest |
+//   halves       pair j is channels j and j + num_pairs of those that turn
+//   adjacent     pair j is channels 2j and 2j + 1
+//
+//   first'  = first  * cos(a1) - second * sin(a1)      a1 = position[axes[0][j]] * frequency[j]
+//   second' = second * cos(a2) + first  * sin(a2)      a2 = a1, unless axes has a second row
+#pragma once
+
+#include "common.h"
+
+namespace prelayer {
+
+constexpr int kMaxHeadDim = 1024;
+
+// [batch, token, head, channel], with strides in bytes.
+struct Heads {
+  char* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t channel_stride = 0;
+
+  PRELAYER_INLINE char* head(int64_t batch, int64_t token, int64_t head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+// q or k.
+struct Operand {
+  Heads in;
+  Heads out;
+  int32_t num_heads = 0;
+  DType norm_dtype = DType::kOther;
+  const char* norm = nullptr;  // RMSNorm weights [head_dim], if any
+  int64_t norm_stride = 0;
+};
+
+struct Rotation {
+  int32_t num_batches = 0;
+  int32_t num_tokens = 0;  // in each batch
+  int32_t head_dim = 0;
+  int32_t num_pairs = 0;
+  int32_t offset = 0;
+  int32_t num_dims = 0;  // with one axis, every pair reads it
+  DType dtype = DType::kOther;
+  DType position_dtype = DType::kOther;
+  float scale = 1.0f;  // of cos and sin
+  float eps = 0.0f;
+  bool reads_adjacent = false;
+  bool writes_adjacent = false;
+  bool two_angles = false;
+  bool transposed = false;  // the backward pass
+  bool in_place = false;
+
+  const char* frequencies = nullptr;  // float32 [num_pairs]
+  int64_t frequency_stride = 0;
+  Matrix axes;      // int32 [1 or 2, num_pairs]
+  Heads positions;  // its "heads" are the axes
+  Operand q;
+  Operand k;
+
+  PRELAYER_INLINE float frequency(int pair) const {
+    return *reinterpret_cast<const float*>(frequencies + pair * frequency_stride);
+  }
+  PRELAYER_INLINE int32_t axis(int member, int pair) const {
+    return num_dims == 1 ? 0 : *reinterpret_cast<const int32_t*>(axes.at(member, pair));
+  }
+  PRELAYER_INLINE float position(int64_t batch, int64_t token, int axis) const {
+    const char* address = positions.head(batch, token, axis);
+    if (position_dtype == DType::kInt64) return static_cast<float>(*reinterpret_cast<const int64_t*>(address));
+    const int32_t word = *reinterpret_cast<const int32_t*>(address);
+    return position_dtype == DType::kInt32 ? static_cast<float>(word) : bit_cast<float>(word);
+  }
+  // Transposing negates the sines, and hands each to the other member of its pair.
+  PRELAYER_INLINE int sine_row(int member) const { return transposed && two_angles ? 1 - member : member; }
+  PRELAYER_INLINE float sine_scale() const { return transposed ? -scale : scale; }
+};
+
+struct CosSin {
+  float cos;
+  float sin;
+};
+
+// Within 1e-7 for angles up to 2^27, without a branch. Whole quarter turns come off in double precision.
+PRELAYER_INLINE CosSin cos_sin(float angle) {
+  constexpr double kQuarter = 1.57079632679489661923;
+  constexpr double kRounder = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
+  const double quarters = angle * (1 / kQuarter), rounded = quarters + kRounder;
+  const auto quadrant = static_cast<uint32_t>(bit_cast<uint64_t>(rounded));
+  const auto x = static_cast<float>((quarters - (rounded - kRounder)) * kQuarter);
+  const float xx = x * x;  // Taylor series, for |x| <= pi / 4
+  const float sine = x + x * xx * (-1.f / 6 + xx * (1.f / 120 + xx * (-1.f / 5040 + xx * (1.f / 362880))));
+  const float cosine =
+      1 + xx * (-.5f + xx * (1.f / 24 + xx * (-1.f / 720 + xx * (1.f / 40320 - xx * (1.f / 3628800)))));
+  const float c = quadrant & 1 ? sine : cosine, s = quadrant & 1 ? cosine : sine;
+  return {(quadrant + 1) & 2 ? -c : c, quadrant & 2 ? -s : s};
+}
+
+}  // namespace prelayer

@@ -1,0 +1,75 @@
+"""A rotary layout in plain numbers, and which position axis each pair of channels reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prelayer._checks import bounded, positive, show
+
+MAX_HEAD_SIZE = 1024
+MAX_AXES = 8
+# (reads adjacent pairs, writes adjacent pairs)
+PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
+SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels")
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    """The arguments of `Rotary`, checked."""
+
+    head_size: int
+    rotary_dim: int
+    max_position: int | None = None
+    base: float = 10000.0
+    rope_scaling: Mapping[str, Any] | None = None
+    pairing: str = "halves"
+    sections: Sequence[int] | None = None
+    section_layout: str = "chunked"
+    rotates_tail: bool = False
+
+    def __post_init__(self) -> None:
+        bounded("head_size", self.head_size, 2, MAX_HEAD_SIZE)
+        if bounded(f"rotary_dim, in a head of {self.head_size},", self.rotary_dim, 2, self.head_size) % 2:
+            raise ValueError(f"rotary_dim must be even, got {self.rotary_dim} in a head of {self.head_size}")
+        if self.max_position is not None:
+            bounded("max_position (max_position_embeddings)", self.max_position, 1, 2**53)
+        positive("base (rope_theta)", self.base)
+        if not isinstance(self.rope_scaling, Mapping | None):
+            raise TypeError(f"rope_scaling must be a dict or None, got {show(self.rope_scaling)}")
+        for name, known in (("pairing", PAIRINGS), ("section_layout", SECTION_LAYOUTS)):
+            if getattr(self, name) not in tuple(known):
+                raise ValueError(f"{name} must be one of {', '.join(known)}, got {show(getattr(self, name))}")
+        if self.sections is not None:
+            self._check_sections(self.sections)
+
+    def _check_sections(self, sections: Any) -> None:
+        name = "sections (mrope_section)"
+        if not isinstance(sections, list | tuple) or not 1 <= len(sections) <= MAX_AXES:
+            raise ValueError(f"{name} must be a list of 1 to {MAX_AXES} counts, got {show(sections)}")
+        total = sum(bounded(f"each of {name}", count, 0) for count in sections)
+        if total != self.rotary_dim // 2:
+            raise ValueError(
+                f"{name} {list(sections)} add up to {total}, but {self.rotary_dim} rotary channels in a head of "
+                f"{self.head_size} make {self.rotary_dim // 2} pairs"
+            )
+        if self.section_layout == "alternating" and (len(sections) != 3 or sections[0] != sections[1]):
+            raise ValueError(f"alternating {name} must be (h, w, t) with h equal to w, got {list(sections)}")
+        if self.section_layout == "channels" and self.pairing != "halves":
+            raise ValueError(f"section_layout 'channels' needs pairing 'halves', got {self.pairing!r}")
+
+    @property
+    def num_dims(self) -> int:
+        return 1 if self.sections is None else len(self.sections)
+
+    def axes(self) -> list[list[int]]:
+        """The axis of each pair. A second row, if any, is for the pairs' second members."""
+        num_pairs, sections = self.rotary_dim // 2, self.sections or [self.rotary_dim // 2]
+        if self.sections is not None and self.section_layout == "alternating":
+            return [[1, 2] * sections[0] + [0] * sections[2]]
+        if self.section_layout == "interleaved":
+            turns = (divmod(pair, len(sections)) for pair in range(num_pairs))
+            return [[axis if turn < sections[axis] else 0 for turn, axis in turns]]
+        if self.section_layout == "channels":
+            channels = [axis for axis, count in enumerate(sections) for _ in range(2 * count)]
+            return [channels[:num_pairs], channels[num_pairs:]]
+        return [[axis for axis, count in enumerate(sections) for _ in range(count)]]

@@ -1,0 +1,148 @@
+"""Each pair's frequency, and the factor on cos and sin, under every scaling.
+
+One unit in the last place of a frequency is 0.06 radians at position one million, so each formula rounds to
+float32 at the same steps as transformers does.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import positive, show
+from prelayer.config.rotary_families import SCALING_ALIASES
+from prelayer.config.rotary_spec import RotarySpec
+
+
+class _Scaling:
+    def __init__(self, spec: RotarySpec, max_model_len: int | None) -> None:
+        self.spec, self.dim, self.max_model_len = spec, spec.rotary_dim, max_model_len
+        self.fields = {name: value for name, value in (spec.rope_scaling or {}).items() if value is not None}
+        self.kind = self.fields.get("rope_type", self.fields.get("type", None if self.fields else "default"))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        if name not in self.fields and default is None:
+            raise ValueError(f"rope_type {self.kind!r} needs {name}, which {show(self.fields)} lacks")
+        return positive(name, self.fields.get(name, default))
+
+    @property
+    def max_position(self) -> int:
+        if self.spec.max_position is None:
+            raise ValueError(f"rope_type {self.kind!r} needs max_position, got None")
+        return self.spec.max_position
+
+    @property
+    def trained_len(self) -> float:
+        return self.number("original_max_position_embeddings", self.spec.max_position)
+
+    @property
+    def stretch(self) -> float:
+        return self.number("factor") if "factor" in self.fields else self.max_position / self.trained_len
+
+    def periods(self, base: Any = None) -> Tensor:
+        """Positions per radian."""
+        exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device="cpu") / self.dim
+        periods: Tensor = (float(self.spec.base) if base is None else base) ** exponents
+        return periods
+
+
+def _default(s: _Scaling) -> tuple[Tensor, float]:
+    return 1 / s.periods(), 1.0
+
+
+def _linear(s: _Scaling) -> tuple[Tensor, float]:
+    return 1 / s.periods() / s.number("factor"), 1.0
+
+
+def _dynamic(s: _Scaling) -> tuple[Tensor, float]:
+    """A larger base, once the length passes the trained one. HunYuan's `alpha` is that growth, fixed."""
+    growth: Any = 1.0
+    if s.fields.get("alpha"):
+        growth = s.number("alpha")
+    elif (factor := s.number("factor")) and (s.max_model_len or 0) > s.max_position:
+        growth = factor * torch.tensor(s.max_model_len, dtype=torch.float32, device="cpu") / s.max_position - (
+            factor - 1
+        )
+    return 1 / s.periods(s.spec.base * growth ** (s.dim / max(s.dim - 2, 1))), 1.0
+
+
+def _ntk(s: _Scaling) -> tuple[Tensor, float]:
+    """GTE's: pair j of n slows by factor ^ (((j + 1) / n) ^ mixed_b), where mixed_b is 1 by default."""
+    factor = s.number("factor")
+    if "mixed_b" not in s.fields:
+        return 1 / s.periods(s.spec.base * factor) / factor ** (2 / s.dim), 1.0
+    share = torch.arange(1, s.dim // 2 + 1, dtype=torch.float64, device="cpu") / (s.dim // 2)
+    return 1 / s.periods() / (factor ** (share ** s.number("mixed_b"))).float(), 1.0
+
+
+def _llama3(s: _Scaling) -> tuple[Tensor, float]:
+    """Pairs that turn fewer than `low` times over the trained length slow by `factor`; up to `high`, partly."""
+    factor, low, high = (s.number(name) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+    plain = 1 / s.periods()
+    wavelengths = 2 * math.pi / plain
+    kept = (s.trained_len / wavelengths - low) / (high - low)
+    blended = torch.where(wavelengths < s.trained_len / high, plain, (1 - kept) * plain / factor + kept * plain)
+    return torch.where(wavelengths > s.trained_len / low, plain / factor, blended), 1.0
+
+
+def _yarn(s: _Scaling) -> tuple[Tensor, float]:
+    """Pairs slow by `factor`, along a ramp between those that turn beta_fast and beta_slow times."""
+
+    def pair_turning(name: str, default: float) -> float:
+        turns = s.number(name) if s.fields.get(name) else default
+        return s.dim * math.log(s.trained_len / (turns * 2 * math.pi)) / (2 * math.log(s.spec.base))
+
+    def gain(weight: float) -> float:
+        return 0.1 * weight * math.log(max(s.stretch, 1)) + 1
+
+    first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+    if s.fields.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, s.dim - 1)
+    pairs = torch.arange(s.dim // 2, dtype=torch.float32, device="cpu")
+    kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+    frequencies = 1 / (s.stretch * s.periods()) * (1 - kept) + 1 / s.periods() * kept
+
+    weighted = s.fields.get("mscale") and s.fields.get("mscale_all_dim")
+    scale = gain(s.number("mscale")) / gain(s.number("mscale_all_dim")) if weighted else gain(1)
+    return frequencies, s.number("attention_factor", scale)
+
+
+def _longrope(s: _Scaling) -> tuple[Tensor, float]:
+    """Each pair slows by its own factor, from one list up to the trained length and from another past it."""
+    name = "long_factor" if (s.max_model_len or s.max_position) > s.trained_len else "short_factor"
+    factors = s.fields.get(name)
+    if not isinstance(factors, list | tuple) or len(factors) != s.dim // 2:
+        raise ValueError(f"{name} must be a list of {s.dim // 2} numbers, one for each pair, got {show(factors)}")
+    slowdown = torch.tensor([positive(f"each {name}", value) for value in factors], dtype=torch.float32, device="cpu")
+    scale = math.sqrt(1 + math.log(max(s.stretch, 1)) / math.log(s.trained_len))
+    return 1 / (slowdown * s.periods()), s.number("attention_factor", scale)
+
+
+_SCALINGS: dict[str, Callable[[_Scaling], tuple[Tensor, float]]] = {
+    "default": _default,
+    "dynamic": _dynamic,
+    "linear": _linear,
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "ntk": _ntk,
+    "yarn": _yarn,
+}
+
+
+def scaled_frequencies(spec: RotarySpec, max_model_len: int | None) -> tuple[Tensor, float]:
+    """float32 [rotary_dim / 2] on the CPU, in radians per position; and the factor on cos and sin."""
+    scaling = _Scaling(spec, max_model_len)
+    formula = _SCALINGS.get(SCALING_ALIASES.get(str(scaling.kind), str(scaling.kind)))
+    if formula is None:
+        raise ValueError(f"rope_type must be one of {', '.join(_SCALINGS)}, got {show(scaling.kind)}")
+    problem = f"base (rope_theta) {spec.base} and scaling {show(scaling.fields)} give no finite frequencies"
+    try:
+        frequencies, scale = formula(scaling)
+    except (ZeroDivisionError, OverflowError) as error:
+        raise ValueError(problem) from error
+    if not frequencies.isfinite().all():
+        raise ValueError(problem)
+    return frequencies, scale

@@ -1,0 +1,192 @@
+"""The rotary embedding as a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prelayer._checks import bounded, show
+from prelayer.config.reader import read_config
+from prelayer.config.rotary import RotaryConfig
+from prelayer.config.rotary_spec import PAIRINGS, RotarySpec
+from prelayer.rotary.frequencies import scaled_frequencies
+from prelayer.rotary.shapes import line_up
+
+_apply_rope = torch.ops.prelayer.apply_rope.default
+_apply_rope_ = torch.ops.prelayer.apply_rope_.default
+_apply_rope_qkv_ = torch.ops.prelayer.apply_rope_qkv_.default
+
+
+class Rotary(nn.Module):
+    """Rotates q and k by their positions. It holds a frequency and an axis for each pair, and no cos/sin table.
+
+    q and k are [n, heads, head_dim] or [n, heads * head_dim], with positions [n] or [dims, n]. A batch axis may
+    lead, in either order of heads and tokens, with positions [batch, n] or [dims, batch, n]. Shapes tell the order;
+    `heads_first` settles it where there are as many heads as tokens.
+
+    Args:
+        head_size: Channels in a head.
+        rotary_dim: How many of them turn. By default, all.
+        max_position: The config's max_position_embeddings, which some scalings need.
+        base: The config's rope_theta.
+        rope_scaling: As in a config: `rope_type` and its fields.
+        pairing: "halves", "adjacent", or "adjacent_to_halves", which reads one way and writes the other.
+        sections: Pairs for each position axis. None is one axis.
+        section_layout: "chunked", "interleaved", "alternating" (ERNIE) or "channels" (HunYuan).
+        rotates_tail: The last `rotary_dim` channels turn, not the first, in heads of any width.
+        max_model_len: Fixes the frequencies of dynamic and longrope scaling. By default, `max_position`.
+    """
+
+    inv_freq: Tensor  # float32 [pairs]
+    axes: Tensor  # int32 [1 or 2, pairs]
+
+    def __init__(
+        self,
+        head_size: int,
+        rotary_dim: int | None = None,
+        max_position: int | None = None,
+        base: float = 10000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
+        *,
+        pairing: str = "halves",
+        sections: Sequence[int] | None = None,
+        section_layout: str = "chunked",
+        rotates_tail: bool = False,
+        max_model_len: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        rotary_dim = head_size if rotary_dim is None else rotary_dim
+        spec = RotarySpec(
+            head_size, rotary_dim, max_position, base, rope_scaling, pairing, sections, section_layout, rotates_tail
+        )
+        if max_model_len is not None:
+            max_model_len = bounded("max_model_len", max_model_len, 1, 2**53)
+        frequencies, self.scale = scaled_frequencies(spec, max_model_len)
+        self.head_size, self.rotary_dim, self.num_dims = int(head_size), int(rotary_dim), spec.num_dims
+        self.pairing, self.rotates_tail = pairing, rotates_tail
+        self._adjacent = PAIRINGS[pairing]
+        self._values = frequencies.tolist(), spec.axes()
+        self._make_buffers(device)
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        layer_type: str | None = None,
+        max_model_len: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> Rotary:
+        """`layer_type` is needed where sliding and full attention layers have settings of their own."""
+        if max_model_len is None:  # as it was given to load_config
+            max_model_len = getattr(getattr(config, "model_config", None), "original_max_model_len", None)
+        spec = RotaryConfig(read_config(config)).spec(layer_type)
+        return cls(**vars(spec), max_model_len=max_model_len, device=device)
+
+    def forward(
+        self, positions: Tensor, q: Tensor, k: Tensor | None = None, *, heads_first: bool | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """New tensors, differentiable in q and k."""
+        positions, layout = self._arguments(positions, q, k, heads_first)
+        if self._widths_differ(q, k):
+            return self(positions, q, heads_first=layout[-1])[0], self(positions, k, heads_first=layout[-1])[0]
+        q, k_out = _apply_rope(positions, q, k, *layout)
+        return q, None if k is None else k_out
+
+    def rotate_(
+        self,
+        positions: Tensor,
+        q: Tensor,
+        k: Tensor | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        *,
+        heads_first: bool | None = None,
+    ) -> None:
+        """In place, for inference. `q_norm` and `k_norm`, [head_dim], are weights of an RMSNorm that comes first."""
+        positions, layout = self._arguments(positions, q, k, heads_first)
+        if torch.is_grad_enabled():
+            _refuse_gradients(q=q, k=k, q_norm=q_norm, k_norm=k_norm)
+        if k is not None and self._widths_differ(q, k):
+            k_layout = self._arguments(positions, k, None, layout[-1])[1]
+            rotated = k.clone()  # so that a refusal of either leaves both as they were
+            _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps)
+            _apply_rope_(positions, q, None, *layout, q_norm, None, eps)
+            k.copy_(rotated)
+        else:
+            _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps)
+
+    def rotate_qkv_(
+        self,
+        positions: Tensor,
+        qkv: Tensor,
+        num_heads: int,
+        num_kv_heads: int,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        *,
+        heads_first: bool | None = None,
+    ) -> None:
+        """`rotate_` on one tensor that holds the heads of q, then of k, then of v, which is left alone."""
+        positions, layout = self._arguments(positions, qkv, None, heads_first)
+        if torch.is_grad_enabled():
+            _refuse_gradients(qkv=qkv, q_norm=q_norm, k_norm=k_norm)
+        _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps)
+
+    def extra_repr(self) -> str:
+        return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, num_dims={self.num_dims}, {self.pairing}"
+
+    def _arguments(
+        self, positions: Tensor, q: Tensor, k: Tensor | None, heads_first: bool | None
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """Positions, and the ops' arguments from `frequencies` to `heads_first`."""
+        width, offset = self.head_size, 0
+        positions, heads_first = line_up(
+            positions, q, k, heads_first, self.num_dims, None if self.rotates_tail else width
+        )
+        if self.rotates_tail and q.dim():
+            if q.dim() > max(positions.dim(), 2) or q.size(-1) == self.rotary_dim:  # not a row of several heads
+                width = q.size(-1)
+            offset = width - self.rotary_dim
+        buffers = self._buffers  # attribute access on a module costs a microsecond each
+        return positions, (
+            buffers["inv_freq"],
+            buffers["axes"],
+            width,
+            *self._adjacent,
+            offset,
+            self.scale,
+            heads_first,
+        )
+
+    def _widths_differ(self, q: Tensor, k: Tensor | None) -> bool:
+        """In latent attention, q has whole heads and k only the channels that turn."""
+        return self.rotates_tail and k is not None and q.shape[-1:] != k.shape[-1:]
+
+    def _make_buffers(self, device: Any) -> None:
+        frequencies, axes = self._values
+        with torch.inference_mode(False):  # the backward pass saves them
+            self.register_buffer("inv_freq", torch.tensor(frequencies, dtype=torch.float32, device=device), False)
+            self.register_buffer("axes", torch.tensor(axes, dtype=torch.int32, device=device), False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
+        """Follows a move, to_empty included, and ignores a cast: bfloat16 frequencies would ruin every angle."""
+        moved = fn(self.axes)
+        if moved is not self.axes:
+            self._make_buffers(moved.device)
+        return self
+
+
+def _refuse_gradients(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {show(tensor)}")
+        if tensor.requires_grad:
+            raise ValueError(f"{name} needs gradients, which an in-place rotation cannot give: call the module instead")

@@ -1,0 +1,51 @@
+"""Tells from their shapes how positions, q and k line up."""
+
+from torch import Tensor
+
+from prelayer._checks import show
+
+
+def line_up(
+    positions: Tensor, q: Tensor, k: Tensor | None, heads_first: bool | None, num_dims: int, head_size: int | None
+) -> tuple[Tensor, bool]:
+    """`positions` as the ops take them, and whether heads come before tokens. Any head fits a `head_size` of None."""
+    for name, value in (("positions", positions), ("q", q), ("k", q if k is None else k)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {show(value)}")
+    rank = positions.dim()
+    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_batch_of_flat_heads(positions, q, head_size)):
+        if rank == 1:
+            positions = positions[None, None]
+        elif rank == 2:  # [batch, n] as in transformers, unless only [dims, n] fits
+            only_dims_fit = num_dims > 1 and q.size(0) == 1 and positions.size(0) == num_dims
+            positions = positions[:, None] if only_dims_fit else positions[None]
+        if heads_first is None and q.dim() == 4 and rank:
+            heads_first = _has_heads_first(positions.size(-1), q, k)
+    if positions.dim() > 1 and positions.size(0) != num_dims and positions.size(0) != 1:
+        raise ValueError(f"positions has shape {list(positions.shape)}, but this model has {num_dims} position axes")
+    return positions, bool(heads_first)
+
+
+def _is_batch_of_flat_heads(positions: Tensor, q: Tensor, head_size: int | None) -> bool:
+    """[batch, n, heads * head_dim], and not [n, heads, head_dim]."""
+    if positions.dim() not in (1, 2):
+        return True
+    if (head_size is None or q.size(2) == head_size) and positions.size(-1) == q.size(0):
+        return False
+    return positions.size(-1) == q.size(1) and (positions.dim() == 2 or q.size(2) != head_size)
+
+
+def _has_heads_first(num_tokens: int, q: Tensor, k: Tensor | None) -> bool:
+    tensors = [q] if k is None or k.dim() != 4 else [q, k]
+    for x in tensors:
+        if x.size(1) != num_tokens:
+            return True
+    for x in tensors:
+        if x.size(2) != num_tokens:
+            return False
+    if num_tokens > 1:
+        raise ValueError(
+            f"q has shape {list(q.shape)}, with as many heads as tokens: pass heads_first=True for "
+            "[batch, heads, n, head_dim], or False for [batch, n, heads, head_dim]"
+        )
+    return False

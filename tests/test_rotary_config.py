@@ -1,0 +1,178 @@
+"""Rotary.from_config against transformers."""
+
+import copy
+import importlib
+import math
+
+import pytest
+import torch
+import transformers
+from prelayer import Rotary
+from prelayer.config.rotary_families import FAMILIES
+from support import read_cases
+
+CASES = read_cases("rotary.jsonl")
+
+
+def config_of(case):
+    return {"model_type": case["model_type"], **case["config"]}
+
+
+def rope_of(case, config, device=None):
+    longest = int(torch.tensor(case["positions"]).max()) + 1
+    return Rotary.from_config(config, case.get("layer_type"), max_model_len=longest, device=device)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_rotations_match_transformers(device, case):
+    positions, q, expected = (torch.tensor(case[key], device=device) for key in ("positions", "q", "q_out"))
+    rope = rope_of(case, config_of(case), device)
+    in_place = q.clone()
+    rope.rotate_(positions, in_place)
+    for got in (*rope(positions, q, q.flatten(1)), in_place):
+        errors = (got.view_as(q) - expected).abs().amax((1, 2)).cpu()
+        assert (errors <= torch.tensor([1e-5, 2e-4, 3e-3])).all()
+        # With the same float32 angles, even the far token is as close as the near one.
+        assert errors.max() <= 1e-5
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_a_transformers_config_gives_the_same(case):
+    if transformers.__version__ < "5.27":
+        pytest.skip("needs the model types of transformers 5.27")
+    config = transformers.AutoConfig.for_model(case["model_type"], **copy.deepcopy(case["config"]))
+    assert_same(rope_of(case, config), rope_of(case, config_of(case)))
+
+
+def assert_same(a, b):
+    assert (a.inv_freq.tolist(), a.axes.tolist(), a.scale) == (b.inv_freq.tolist(), b.axes.tolist(), b.scale)
+    assert repr(a) == repr(b)
+
+
+SIZES = {"hidden_size": 1024, "num_attention_heads": 8}
+
+
+@pytest.mark.parametrize("sizes", [{}, SIZES], ids=["bare", "sized"])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
+    if transformers.__version__ < "5.27":
+        pytest.skip("needs the model types of transformers 5.27")
+    text = transformers.AutoConfig.for_model(model_type)
+    text = getattr(text, "thinker_config", text).get_text_config()
+    filled = {**type(text)(**sizes).to_dict(), "model_type": model_type}
+
+    def outcome(config):
+        try:
+            rope = Rotary.from_config(config, "full_attention")
+        except ValueError as error:  # some defaults do not fit each other
+            return str(error)
+        return rope.inv_freq.tolist(), rope.axes.tolist(), rope.scale, repr(rope)
+
+    assert outcome({"model_type": model_type, **sizes}) == outcome(filled)
+    assert FAMILIES[model_type].max_position_embeddings == filled["max_position_embeddings"]
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.section_layout])
+def test_text_models_rotate_as_their_own_code_does(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **SIZES).get_text_config()
+    code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    (embedding,) = (value for name, value in vars(code).items() if name.endswith("RotaryEmbedding"))
+    layer = ["sliding_attention"] if model_type == "gemma3" else []
+    rope, positions = Rotary.from_config(config, *layer), torch.tensor([[0, 7, 1999]])
+    q = torch.randn(1, 2, 3, rope.head_size)
+    cos, sin = embedding(config)(q, positions, *layer)
+    width = cos.size(-1) if model_type in ("phi", "stablelm") else None  # these slice before they call
+    expected = code.apply_rotary_pos_emb(q[..., :width], q[..., :width], cos, sin)[0]
+    torch.testing.assert_close(rope(positions, q)[0][..., :width], expected, rtol=0, atol=2e-6)
+
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 8192, "mrope_section": [16, 24, 24]}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {**SIZES, "rope_theta": 5e4, "rope_scaling": {"type": "yarn", **YARN}},
+        {**SIZES, "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e4, **YARN}, "rope_scaling": None},
+        {"text_config": {**SIZES, "rope_theta": 50000, "rope_scaling": {"type": "mrope", "rope_type": "yarn", **YARN}}},
+        {"rope_theta": 5e4, "text_config": {**SIZES, "rope_parameters": {"rope_type": "yarn", **YARN}}},
+    ],
+)
+def test_moved_fields_give_one_result_and_yarn_keeps_its_sections(config):
+    rope = Rotary.from_config({"model_type": "qwen2_5_vl", **config})
+    assert_same(rope, Rotary(128, base=5e4, rope_scaling={"rope_type": "yarn", **YARN}, sections=[16, 24, 24]))
+    assert (rope.num_dims, rope.scale) == (3, 0.1 * math.log(4) + 1)
+
+
+@pytest.mark.parametrize(
+    "model_type, old, layer_type",
+    [
+        ("qwen2_vl", {"rope_theta": 5e4, "rope_scaling": {"type": "mrope", "mrope_section": [8, 28, 28]}}, None),
+        ("gpt_neox", {"rotary_emb_base": 777, "rotary_pct": 0.5}, None),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1] * 64, "long_factor": [2] * 64}}, None),
+        (
+            "gemma3_text",
+            {"rope_local_base_freq": 55, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+            "full_attention",
+        ),
+        (
+            "gemma3_text",
+            {"rope_local_base_freq": 55, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+            "sliding_attention",
+        ),
+    ],
+)
+def test_old_spellings_mean_what_transformers_makes_of_them(model_type, old, layer_type):
+    if model_type == "phi3":
+        old = {**old, "max_position_embeddings": 16384}
+        old["rope_scaling"] = {**old["rope_scaling"], "original_max_position_embeddings": 4096}
+    new = transformers.AutoConfig.for_model(model_type, **SIZES, **copy.deepcopy(old))
+    rope = Rotary.from_config({"model_type": model_type, **SIZES, **old}, layer_type)
+    assert_same(rope, Rotary.from_config(new, layer_type))
+    assert not torch.equal(
+        rope.axes + rope.inv_freq,
+        (plain := Rotary.from_config({"model_type": model_type, **SIZES}, layer_type)).axes + plain.inv_freq,
+    )
+
+
+@pytest.mark.parametrize("length, base", [(512, 1000), (2048, 1000), (None, 1000), (8192, 7453.48)])
+def test_dynamic_scaling_starts_past_the_trained_length(length, base):
+    rope = Rotary(64, 64, 2048, 1000, {"rope_type": "dynamic", "factor": 2}, max_model_len=length)
+    torch.testing.assert_close(rope.inv_freq, base ** (-torch.arange(32) / 32))
+
+
+@pytest.mark.parametrize("fields", [{}, {"mixed_b": 1.0}, {"mixed_b": 0.5}])
+def test_ntk_scaling(fields):
+    expected = [20000 ** (-j / 32) / 8 ** (((j + 1) / 32) ** fields.get("mixed_b", 1)) for j in range(32)]
+    rope = Rotary(64, base=20000, rope_scaling={"type": "ntk", "factor": 8.0, **fields})
+    torch.testing.assert_close(rope.inv_freq, torch.tensor(expected), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    "model_type, fields, words",
+    [
+        ("llama", {"rope_scaling": {"rope_type": "cubic"}}, "rope_type.*'cubic'"),
+        ("llama", {"rope_scaling": {"factor": 2.0}}, "rope_type.*factor"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 0}}, "factor.*0"),
+        ("llama", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, r"short_factor.*64.*\[1\]"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}, "rope_theta": 1}, "no finite frequencies"),
+        ("llama", {"rope_scaling": "yarn"}, "rope_scaling.*'yarn'"),
+        ("llama", {"rope_theta": float("inf")}, "rope_theta.*inf"),
+        ("llama", {"head_dim": 63}, "even.*63"),
+        ("llama", {"hidden_size": "big"}, "hidden_size.*'big'"),
+        ("llama", {"rope_parameters": {"mrope_section": [32, 32]}}, r"no use for mrope_section \[32, 32\]"),
+        ("phi3", {"partial_rotary_factor": 0.2}, "even.*25"),
+        ("phi3", {"partial_rotary_factor": 2}, "rotary_dim.*256"),
+        ("qwen2_vl", {"head_dim": 64}, r"\[16, 24, 24\] add up to 64.*32 pairs"),
+        ("qwen3_vl", {"rope_parameters": {"mrope_section": [66, -1, -1]}}, "mrope_section.*-1"),
+        ("hunyuan_vl", {}, "needs an mrope_section"),
+        ("ernie4_5_vl_moe", {"rope_scaling": {"type": "linear", "factor": 2}}, "no scaling.*'linear'"),
+        ("ernie4_5_vl_moe", {"rope_scaling": {"mrope_section": [20, 24, 20]}}, r"h equal to w.*\[20, 24, 20\]"),
+        ("neomme", {}, "layer_type must be one of sliding_attention, full_attention, got None"),
+        ("mystery", {}, "'mystery'.*Known: .*llama"),
+    ],
+)
+def test_bad_configs(model_type, fields, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        Rotary.from_config({"model_type": model_type, **SIZES, **fields})

@@ -1,0 +1,214 @@
+// The rotary ops' argument checks, shared by the back ends. A Backend has
+//   static void rotate(const Rotation&, int32_t device_index);
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <cmath>
+#include <optional>
+#include <tuple>
+
+#include "../csrc/rotary.h"
+#include "argument.h"
+
+namespace prelayer::ext {
+
+constexpr int64_t kMaxHeads = 32767;
+
+// Builds a Rotation. `positions` is [n], [dims, n] or [dims, batch, n]; q and k have the same token axes, and then
+// [heads, head_dim] or [heads * head_dim]. With `heads_first`, the heads come before n.
+class RotationCall {
+ public:
+  RotationCall(const Tensor& positions, const Argument& q, const Tensor& frequencies, const Tensor& axes,
+               int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale,
+               bool heads_first)
+      : positions_("positions", positions), q_(q), batched_(positions_.rank == 3), heads_first_(heads_first) {
+    PRELAYER_REQUIRE(q.is_float(), q.name, " must have dtype float32, float16 or bfloat16, got ", q.dtype_name());
+    PRELAYER_REQUIRE(head_dim >= 2 && head_dim <= kMaxHeadDim, "head_dim must be from 2 to ", kMaxHeadDim, ", got ",
+                     head_dim);
+    r.dtype = q.dtype;
+    r.head_dim = static_cast<int32_t>(head_dim);
+    r.scale = static_cast<float>(scale);
+    r.reads_adjacent = reads_adjacent;
+    r.writes_adjacent = writes_adjacent;
+    bind_pairs({"frequencies", frequencies}, {"axes", axes}, offset);
+    bind_tokens();
+  }
+
+  Rotation r;
+
+  void bind(Operand& operand, const Argument& in, const Argument& out) const {
+    in.require_device_of(q_);
+    PRELAYER_REQUIRE(in.dtype == r.dtype, in.name, " has dtype ", in.dtype_name(), ", but q has ", q_.dtype_name());
+    operand.num_heads = count_heads(in);
+    operand.in = heads_of(in);
+    operand.out = heads_of(out);
+  }
+
+  void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps) {
+    if (!weights) return;
+    const Argument norm(name, *weights);
+    norm.require_device_of(q_);
+    PRELAYER_REQUIRE(norm.rank == 1 && norm.size(0) == r.head_dim, name, " must have shape [", r.head_dim, "], got ",
+                     norm.shape());
+    PRELAYER_REQUIRE(norm.is_float(), name, " must have dtype float32, float16 or bfloat16, got ", norm.dtype_name());
+    PRELAYER_REQUIRE(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative, got ", eps);
+    operand.norm = norm.data();
+    operand.norm_dtype = norm.dtype;
+    operand.norm_stride = norm.byte_stride(0);
+    r.eps = static_cast<float>(eps);
+  }
+
+  template <typename Backend>
+  void run() const {
+    if (r.num_batches && r.num_tokens && r.q.num_heads + r.k.num_heads) Backend::rotate(r, q_.device_index);
+  }
+
+ private:
+  void bind_pairs(const Argument& frequencies, const Argument& axes, int64_t offset) {
+    frequencies.require_rank(1, "[pairs]");
+    frequencies.require_device_of(q_);
+    PRELAYER_REQUIRE(frequencies.dtype == DType::kFloat32, "frequencies must have dtype float32, got ",
+                     frequencies.dtype_name());
+    const int64_t pairs = frequencies.size(0);
+    PRELAYER_REQUIRE(pairs > 0 && offset >= 0 && offset <= r.head_dim - 2 * pairs, "frequencies has ", pairs,
+                     " pairs, which at offset ", offset, " do not fit a head_dim of ", r.head_dim);
+    r.axes = axes.matrix("[1 or 2, pairs]", q_);
+    PRELAYER_REQUIRE(axes.dtype == DType::kInt32 && (axes.size(0) == 1 || axes.size(0) == 2) && axes.size(1) == pairs,
+                     "axes must be int32 of shape [1 or 2, ", pairs, "], got ", axes.dtype_name(), " of shape ",
+                     axes.shape());
+    r.frequencies = frequencies.data();
+    r.frequency_stride = frequencies.byte_stride(0);
+    r.num_pairs = static_cast<int32_t>(pairs);
+    r.offset = static_cast<int32_t>(offset);
+    r.two_angles = axes.size(0) == 2;
+  }
+
+  void bind_tokens() {
+    const Argument& p = positions_;
+    p.require_device_of(q_);
+    PRELAYER_REQUIRE(p.is_integer() || p.dtype == DType::kFloat32,
+                     "positions must have dtype int64, int32 or float32, got ", p.dtype_name());
+    PRELAYER_REQUIRE(p.rank == 1 || (p.rank > 1 && p.rank <= 3 && p.size(0) >= 1 && p.size(0) <= kMaxDims),
+                     "positions must have shape [n], [dims, n] or [dims, batch, n] with 1 to ", kMaxDims, " dims, got ",
+                     p.shape());
+    const int64_t batches = batched_ && q_.rank > 0 ? q_.size(0) : 1, tokens = p.size(p.rank - 1);
+    PRELAYER_REQUIRE(std::max(batches, tokens) <= INT32_MAX && batches * tokens <= INT32_MAX, q_.name, " has shape ",
+                     q_.shape(), ": over 2^31 tokens");
+    r.num_batches = static_cast<int32_t>(batches);
+    r.num_tokens = static_cast<int32_t>(tokens);
+    r.num_dims = p.rank == 1 ? 1 : static_cast<int32_t>(p.size(0));
+    r.position_dtype = p.dtype;
+    const int64_t batch_stride = batched_ && p.size(1) != 1 ? p.byte_stride(1) : 0;
+    r.positions = {p.data(), batch_stride, p.byte_stride(p.rank - 1), p.byte_stride(0)};
+  }
+
+  bool is_flat(const Argument& x) const { return x.rank == batched_ + 2 && !heads_first_; }
+
+  int32_t count_heads(const Argument& x) const {
+    const bool rank_fits = is_flat(x) || x.rank == batched_ + 3;
+    const bool tokens_fit =
+        rank_fits && x.size(batched_ + heads_first_) == r.num_tokens &&
+        (!batched_ || (x.size(0) == r.num_batches && (positions_.size(1) == 1 || positions_.size(1) == r.num_batches)));
+    PRELAYER_REQUIRE(tokens_fit, x.name, " has shape ", x.shape(), ", whose tokens do not match positions of shape ",
+                     positions_.shape(), &x == &q_ ? "" : message(" and q of shape ", q_.shape()));
+    const int64_t width = x.size(x.rank - 1);
+    PRELAYER_REQUIRE(is_flat(x) ? width % r.head_dim == 0 : width == r.head_dim, x.name, " has shape ", x.shape(),
+                     ", which is not made of heads of size ", r.head_dim);
+    const int64_t heads = is_flat(x) ? width / r.head_dim : x.size(batched_ + !heads_first_);
+    PRELAYER_REQUIRE(heads <= kMaxHeads, x.name, " has shape ", x.shape(), ": over ", kMaxHeads, " heads");
+    return static_cast<int32_t>(heads);
+  }
+
+  Heads heads_of(const Argument& x) const {
+    // The stride of an axis of size 1 is arbitrary, and would only make the view look unaligned.
+    const auto stride = [&x](int64_t dim) { return x.size(dim) == 1 ? 0 : x.byte_stride(dim); };
+    const int64_t channel = stride(x.rank - 1);
+    return {x.data(), batched_ ? stride(0) : 0, stride(batched_ + heads_first_),
+            is_flat(x) ? channel * r.head_dim : stride(batched_ + !heads_first_), channel};
+  }
+
+  const Argument positions_;
+  const Argument& q_;
+  const bool batched_;
+  const bool heads_first_;
+};
+
+template <typename Backend>
+std::tuple<Tensor, Tensor> apply_rope(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies,
+                                      Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent,
+                                      int64_t offset, double scale, bool heads_first, bool transposed) {
+  if (transposed) std::swap(reads_adjacent, writes_adjacent);
+  const Argument queries("q", q);
+  RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
+                    heads_first);
+  call.r.transposed = transposed;
+  const Tensor q_out = torch::stable::empty_like(q);
+  const Tensor k_out = k ? torch::stable::empty_like(*k) : torch::stable::new_empty(q, {0});
+  call.bind(call.r.q, queries, {"q", q_out});
+  if (k) call.bind(call.r.k, {"k", *k}, {"k", k_out});
+  call.template run<Backend>();
+  return {q_out, k_out};
+}
+
+template <typename Backend>
+void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies, Tensor axes, int64_t head_dim,
+                 bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale, bool heads_first,
+                 std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double eps) {
+  const Argument queries("q", q);
+  RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
+                    heads_first);
+  Rotation& r = call.r;
+  r.in_place = true;
+  call.bind(r.q, queries, queries);
+  call.bind_norm(r.q, "q_norm", q_norm, eps);
+  queries.require_writable();
+  PRELAYER_REQUIRE(k || !k_norm, "k_norm is given, but k is None");
+  if (k) {
+    const Argument keys("k", *k);
+    call.bind(r.k, keys, keys);
+    call.bind_norm(r.k, "k_norm", k_norm, eps);
+    keys.require_writable();
+    PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || !q.numel() || !k->numel(),
+                     "q and k are the same memory, which would be rotated twice");
+    keys.mark_written();
+  }
+  queries.mark_written();
+  call.template run<Backend>();
+}
+
+template <typename Backend>
+void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t num_kv_heads, Tensor frequencies,
+                     Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset,
+                     double scale, bool heads_first, std::optional<Tensor> q_norm, std::optional<Tensor> k_norm,
+                     double eps) {
+  const Argument fused("qkv", qkv);
+  RotationCall call(positions, fused, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
+                    heads_first);
+  Rotation& r = call.r;
+  r.in_place = true;
+  call.bind(r.q, fused, fused);
+  const bool counts_fit = std::min(num_heads, num_kv_heads) >= 0 && std::max(num_heads, num_kv_heads) <= kMaxHeads;
+  PRELAYER_REQUIRE(counts_fit && num_heads + 2 * num_kv_heads == r.q.num_heads, "qkv has shape ", fused.shape(),
+                   ", which is ", r.q.num_heads, " heads of size ", head_dim, ", not num_heads ", num_heads,
+                   " + 2 * num_kv_heads ", num_kv_heads);
+  r.k = r.q;
+  r.q.num_heads = static_cast<int32_t>(num_heads);
+  r.k.num_heads = static_cast<int32_t>(num_kv_heads);
+  r.k.in.data = r.k.out.data = r.q.in.head(0, 0, num_heads);
+  call.bind_norm(r.q, "q_norm", q_norm, eps);
+  call.bind_norm(r.k, "k_norm", k_norm, eps);
+  fused.require_writable();
+  fused.mark_written();
+  call.template run<Backend>();
+}
+
+template <typename Backend, typename Library>
+void register_rotary_ops(Library& library) {
+  library.impl("apply_rope", TORCH_BOX(&apply_rope<Backend>));
+  library.impl("apply_rope_", TORCH_BOX(&apply_rope_<Backend>));
+  library.impl("apply_rope_qkv_", TORCH_BOX(&apply_rope_qkv_<Backend>));
+}
+
+}  // namespace prelayer::ext

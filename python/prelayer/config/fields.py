@@ -1,0 +1,174 @@
+"""The fields of config.json as attributes, with reads that check the type and name the file."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+from prelayer._checks import show, whole
+
+# How transformers writes the floats that JSON lacks: {"__float__": "Infinity"}.
+_TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_MAX_DEPTH = 64
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether `plain_copy` would only copy."""
+    if type(value) is dict and "__float__" not in value:
+        value = value.values()
+    elif type(value) is not list:
+        return type(value) in _SCALARS
+    return depth < _MAX_DEPTH and all(type(item) in _SCALARS or is_plain(item, depth + 1) for item in value)
+
+
+def plain_copy(value: Any, source: str = "config", depth: int = 0) -> Any:
+    """A deep copy made of dicts and lists, with tagged floats decoded and torch dtypes by name."""
+    if type(value) in _SCALARS:
+        return value
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{source} is nested more than {_MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        if len(value) == 1 and isinstance(tag := value.get("__float__"), str) and tag in _TAGGED_FLOATS:
+            return _TAGGED_FLOATS[tag]
+        return {key: plain_copy(item, source, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_copy(item, source, depth + 1) for item in value]
+    if callable(getattr(value, "to_dict", None)):
+        return plain_copy(value.to_dict(), source, depth + 1)
+    if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        return str(value).removeprefix("torch.")
+    return copy.deepcopy(value)
+
+
+class HFConfig(MutableMapping[str, Any]):
+    """A view of a plain dict. As attributes, `text_config` and the other `*_config` dicts are views too.
+
+    `get_*` give None for a field that is absent or null, and `need_*` raise.
+    """
+
+    __slots__ = ("_fields", "_prefix", "_views")
+    _fields: dict[str, Any]
+    _prefix: str
+    _views: dict[str, "HFConfig"]
+
+    def __init__(self, fields: dict[str, Any], prefix: str = "") -> None:
+        object.__setattr__(self, "_fields", fields)
+        object.__setattr__(self, "_prefix", prefix)
+        object.__setattr__(self, "_views", {})
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._fields[name] = plain_copy(value, name)
+
+    def __delitem__(self, name: str) -> None:
+        del self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._fields:
+            raise AttributeError(f"{self.label(name)} is missing")
+        value = self._fields[name]
+        return self.get_section(name) if name.endswith("_config") and isinstance(value, dict) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        del self[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HFConfig, (self._fields, self._prefix)
+
+    def __repr__(self) -> str:
+        return f"HFConfig({self._fields!r})"
+
+    def as_dict(self) -> dict[str, Any]:
+        """The dict behind the view, not a copy."""
+        return self._fields
+
+    def label(self, name: str) -> str:
+        """A field as messages name it: 'model/config.json: text_config.head_dim'."""
+        return self._prefix + name
+
+    def get_section(self, name: str) -> "HFConfig | None":
+        if (fields := self._typed(name, dict, "a JSON object")) is None:
+            return None
+        if name not in self._views or self._views[name].as_dict() is not fields:
+            self._views[name] = HFConfig(fields, f"{self.label(name)}.")
+        return self._views[name]
+
+    def get_str(self, name: str) -> str | None:
+        value: str | None = self._typed(name, str, "a string")
+        return value
+
+    def get_bool(self, name: str) -> bool | None:
+        value: bool | None = self._typed(name, bool, "true or false")
+        return value
+
+    def get_strings(self, name: str) -> list[str] | None:
+        value: list[str] | None = self._typed(name, list, "a list of strings")
+        if value and not all(isinstance(item, str) for item in value):
+            raise TypeError(f"{self.label(name)} must be a list of strings, got {show(value)}")
+        return value
+
+    def get_int(self, name: str, low: int = 1) -> int | None:
+        if (value := self.get(name)) is None:
+            return None
+        # JSON has one kind of number, and some writers spell 4096 as 4096.0.
+        number = int(value) if isinstance(value, float) and value.is_integer() else whole(self.label(name), value)
+        if number < low:
+            raise ValueError(f"{self.label(name)} must be at least {low}, got {show(value)}")
+        return number
+
+    def get_number(self, name: str) -> float | None:
+        if (value := self.get(name)) is None:
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise TypeError(f"{self.label(name)} must be a number, got {show(value)}")
+        if not 0 < value < 1e100:
+            raise ValueError(f"{self.label(name)} must be positive and finite, got {show(value)}")
+        return value
+
+    def need_int(self, name: str, low: int = 1) -> int:
+        if (value := self.get_int(name, low)) is None:
+            raise self.missing(name, "an integer")
+        return value
+
+    def need_number(self, name: str) -> float:
+        if (value := self.get_number(name)) is None:
+            raise self.missing(name, "a number")
+        return value
+
+    def missing(self, name: str, expected: str) -> ValueError:
+        return ValueError(f"{self.label(name)} is {'null' if name in self else 'missing'}; expected {expected}")
+
+    def _typed(self, name: str, kind: type, expected: str) -> Any:
+        value = self.get(name)
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{self.label(name)} must be {expected}, got {show(value)}")
+        return value
+
+
+def text_section(hf: HFConfig) -> HFConfig:
+    """The language model's fields. Omni models keep them one level down, in `thinker_config`."""
+    for parent in (hf, hf.get_section("thinker_config")):
+        if parent is not None and (text := parent.get_section("text_config")) is not None:
+            return text
+    return hf
+
+
+def hidden_per_head(hf: HFConfig, copies: int = 1) -> int:
+    """The head size of attention over `copies` hidden states side by side."""
+    width, heads = copies * hf.need_int("hidden_size"), hf.need_int("num_attention_heads")
+    if heads > width:
+        raise ValueError(f"{hf.label('num_attention_heads')} is {heads}, too many for hidden_size {hf['hidden_size']}")
+    return width // heads

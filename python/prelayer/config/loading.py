@@ -1,0 +1,116 @@
+"""`load_config`: reads a config, settles its rope fields, dtype and length, then applies the rules."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from prelayer._checks import show
+from prelayer.config.changes import recording
+from prelayer.config.fields import HFConfig, plain_copy
+from prelayer.config.length import resolve_length
+from prelayer.config.normalize import check_common_fields, settle_dtype, settle_rope_fields
+from prelayer.config.options import OPTIONS, checked_options
+from prelayer.config.reader import read_sentence_bert, read_with_source
+from prelayer.config.rules import apply_rules
+from prelayer.config.schema import (
+    CacheConfig,
+    EngineConfig,
+    Inputs,
+    ModelConfig,
+    ParallelConfig,
+    PoolerConfig,
+    SchedulerConfig,
+    StructuredOutputsConfig,
+    logger,
+)
+
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")
+
+
+def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -> EngineConfig:
+    """A model's config with the rules of its architecture applied. docs/config.md lists the options.
+
+    `config` is a dict, a transformers config, a config.json, a model folder or a hub id; the last two supply
+    `sentence_bert_config` if it is not given. An earlier result is loaded again from its own inputs, with
+    `options` on top of its own.
+    """
+    if isinstance(config, EngineConfig):
+        earlier = config.inputs
+        options = checked_options({**earlier.options, **options})
+        fields, source = earlier.fields, earlier.source
+        if sentence_bert_config is None:
+            sentence_bert_config = earlier.sentence_bert_config
+    else:
+        options = checked_options(options)
+        fields, source = read_with_source(config)
+    sentence_bert, warning = read_sentence_bert(sentence_bert_config, config)
+
+    result = _assemble(Inputs(source, plain_copy(fields, source), sentence_bert, options))
+    if warning:
+        result.warn(warning)
+    model = result.model_config
+    with recording(result, "loading", "given in hf_overrides"):
+        _override(model)
+    _classify(result)
+    check_common_fields(model.hf_text_config)
+    with recording(result, "loading", "normalised"):
+        settle_rope_fields(result)
+    settle_dtype(result)
+    model.max_model_len = resolve_length(model, model.original_max_model_len)
+    apply_rules(result)
+    for change in result.changes:
+        logger.info("%s: %s -> %s (%s)", change.field, show(change.old), show(change.new), change.reason)
+    return result
+
+
+def _section(inputs: Inputs, section: str) -> dict[str, Any]:
+    chosen = {name: value for name, value in inputs.options.items() if OPTIONS[name].section == section}
+    return {name: value if callable(value) else copy.deepcopy(value) for name, value in chosen.items()}
+
+
+def _assemble(inputs: Inputs) -> EngineConfig:
+    own = _section(inputs, "model")
+    prefix = f"{inputs.source} with hf_overrides: " if own.get("hf_overrides") else f"{inputs.source}: "
+    model = ModelConfig(
+        HFConfig(plain_copy(inputs.fields), prefix),
+        original_max_model_len=own.pop("max_model_len", None),
+        encoder_config=_encoder_config(inputs.sentence_bert_config),
+        **own,
+    )
+    return EngineConfig(
+        model,
+        CacheConfig(**_section(inputs, "cache")),
+        SchedulerConfig(model, **_section(inputs, "scheduler")),
+        ParallelConfig(**_section(inputs, "parallel")),
+        StructuredOutputsConfig(**_section(inputs, "structured_outputs")),
+        inputs,
+        **_section(inputs, "engine"),
+    )
+
+
+def _encoder_config(fields: HFConfig | None) -> dict[str, Any] | None:
+    if fields is None or "max_seq_length" not in fields or "do_lower_case" not in fields:
+        return None
+    fields.get_int("max_seq_length")
+    fields.get_bool("do_lower_case")
+    return copy.deepcopy(fields.as_dict())
+
+
+def _override(model: ModelConfig) -> None:
+    if not callable(model.hf_overrides):
+        model.hf_config.update(model.hf_overrides)
+        return
+    returned = model.hf_overrides(model.hf_config)
+    if not isinstance(returned, Mapping) and not hasattr(returned, "to_dict"):
+        raise TypeError(f"hf_overrides must return the config to use, got {show(returned)}")
+    model.hf_config = HFConfig(plain_copy(returned, "hf_overrides"), model.hf_config.label(""))
+
+
+def _classify(config: EngineConfig) -> None:
+    model = config.model_config
+    model.architecture = next(iter(model.hf_config.get_strings("architectures") or ()), None)
+    pooling = _section(config.inputs, "pooler")
+    if not (model.architecture or "").endswith(_GENERATIVE):
+        model.pooler_config = PoolerConfig(**pooling)
+    elif pooling:
+        config.warn(f"{model.architecture} is generative and has no pooler, so it ignores {', '.join(pooling)}")

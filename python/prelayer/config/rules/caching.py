@@ -1,0 +1,62 @@
+"""Rules that size the cache of models with recurrent layers."""
+
+from prelayer.config.mamba_states import MAMBA_FAMILIES
+from prelayer.config.pages import PageSizes, attention_bytes_per_token, mamba_page_bytes
+from prelayer.config.rules.base import VerifyAndUpdateConfig
+from prelayer.config.schema import EngineConfig
+
+
+class MambaModelConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        if not config.use_v1:
+            return
+        model = config.model_config
+        config.set("cache_config.mamba_block_size", model.max_model_len, "one state covers a whole sequence")
+        config.set("model_config.disable_cascade_attn", True, "cascade attention does not work with Mamba layers")
+        if not config.cache_config.enable_prefix_caching:
+            return
+        family = MAMBA_FAMILIES.get(model.architecture or "")
+        if family is not None and family.prefix_caching:
+            config.warn(f"prefix caching is experimental for {model.architecture}")
+        else:
+            reason = f"{model.architecture} does not support prefix caching"
+            config.set("cache_config.enable_prefix_caching", False, reason)
+            config.warn(f"{reason}, so it is off")
+
+
+class HybridAttentionMambaModelConfig(VerifyAndUpdateConfig):
+    """Attention and Mamba layers share one pool of pages, so both kinds of page must have one size."""
+
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        if not config.use_v1:
+            return
+        MambaModelConfig.verify_and_update_config(config)
+        cache = config.cache_config
+        token_bytes, state_bytes = attention_bytes_per_token(config), mamba_page_bytes(config)
+        step = _chunk_size(config) if cache.enable_prefix_caching else cache.block_alignment
+        needed = step * -(-state_bytes // (step * token_bytes))
+        if cache.enable_prefix_caching:
+            config.set(
+                "cache_config.mamba_block_size", needed, f"states are cached after whole chunks of {step} tokens"
+            )
+
+        pages = PageSizes(max(needed, cache.block_size or 0), token_bytes, state_bytes)
+        reason = f"the least multiple of {step} tokens, at {token_bytes} B each, that holds a {state_bytes} B state"
+        config.set("cache_config.block_size", pages.block_size, reason)
+        if pages.block_size % step:
+            config.warn(f"block_size {pages.block_size} is kept, although it is not a multiple of {step}")
+        if cache.enable_prefix_caching and pages.block_size != needed:
+            config.warn(f"block_size {pages.block_size} is kept, although mamba_block_size is {needed}")
+        if pages.padding_bytes:
+            reason = f"the Mamba page is padded by {pages.padding_percent:.2f}% to equal the attention page"
+            config.set("cache_config.mamba_page_size_padded", pages.attention_page_bytes, reason)
+
+
+def _chunk_size(config: EngineConfig) -> int:
+    hf = config.model_config.hf_text_config
+    size = hf.get_int("mamba_chunk_size") or hf.get_int("chunk_size")
+    if size is None:
+        raise hf.missing("mamba_chunk_size", "it or chunk_size, which prefix caching needs")
+    return size

@@ -1,0 +1,54 @@
+"""Rules that decide how a classifier, ranker or reward model turns hidden states into scores."""
+
+from typing import Any
+
+from prelayer._checks import show
+from prelayer.config.rules.base import VerifyAndUpdateConfig
+from prelayer.config.schema import EngineConfig
+
+
+def _default(config: EngineConfig, name: str, value: Any, reason: str) -> None:
+    model = config.model_config
+    if model.pooler_config is None:
+        raise ValueError(f"pooler_config.{name} cannot be set: architecture {show(model.architecture)} is generative")
+    if getattr(model.pooler_config, name) is None:
+        config.set(f"model_config.pooler_config.{name}", value, reason)
+
+
+class JinaVLForSequenceClassificationConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        config.set("model_config.hf_config.num_labels", 1, "the ranker gives one score")
+        _default(config, "logit_bias", 2.65, "the offset of the ranker's score")
+
+
+class JambaForSequenceClassificationConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        _default(config, "activation", False, "the classifier returns raw scores")
+
+
+class Qwen2ForProcessRewardModelConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        _default(config, "step_tag_id", 151651, "the token at which each step is scored")
+
+
+class Qwen2ForRewardModelConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        _default(config, "softmax", False, "a reward is a raw score")
+
+
+class Qwen3ForSequenceClassificationConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        hf = config.model_config.hf_config
+        if not hf.get_bool("is_original_qwen3_reranker"):
+            return
+        tokens = hf.get_strings("classifier_from_token")
+        if tokens is None or len(tokens) != 2:
+            raise ValueError(
+                f"{hf.label('classifier_from_token')} is {show(tokens)}; expected two tokens, such as ['no', 'yes']"
+            )
+        config.set("model_config.hf_config.method", "from_2_way_softmax", "the reranker compares two tokens' logits")

@@ -1,0 +1,131 @@
+"""What `load_config` returns. Sections and attributes have vLLM's names."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prelayer.config.fields import HFConfig, text_section
+
+logger = logging.getLogger("prelayer.config")
+logger.addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Change:
+    field: str  # a dotted path from the EngineConfig
+    old: Any  # None also stands for an absent field
+    new: Any
+    reason: str
+    rule: str = ""  # a rule's class name, or "loading"
+
+
+@dataclass
+class PoolerConfig:
+    activation: bool | None = None
+    softmax: bool | None = None
+    logit_bias: float | None = None
+    step_tag_id: int | None = None
+
+
+@dataclass
+class ModelConfig:
+    hf_config: HFConfig
+    architecture: str | None = None
+    hf_overrides: dict[str, Any] | Callable[[HFConfig], Any] = field(default_factory=dict)
+    dtype: str = "auto"  # loading resolves this and max_model_len
+    max_model_len: int = 0
+    original_max_model_len: int | None = None
+    encoder_config: dict[str, Any] | None = None
+    pooler_config: PoolerConfig | None = None
+    disable_cascade_attn: bool = False
+    config_updated: bool = False
+
+    @property
+    def hf_text_config(self) -> HFConfig:
+        return text_section(self.hf_config)
+
+    @property
+    def text_config_path(self) -> str:
+        """The dotted path under which changes to `hf_text_config` are recorded."""
+        if self.hf_text_config is self.hf_config:
+            return "model_config.hf_config"
+        parent = ".thinker_config" if self.hf_config.get("text_config") is None else ""
+        return f"model_config.hf_config{parent}.text_config"
+
+
+@dataclass
+class CacheConfig:
+    cache_dtype: str = "auto"
+    block_size: int | None = None
+    block_alignment: int = 16
+    enable_prefix_caching: bool | None = None
+    mamba_cache_dtype: str = "auto"
+    mamba_ssm_cache_dtype: str = "auto"
+    mamba_page_size_padded: int | None = None
+    mamba_block_size: int | None = None
+
+
+@dataclass
+class SchedulerConfig:
+    _model: ModelConfig = field(repr=False, compare=False)
+    cuda_graph_sizes: list[int] = field(default_factory=lambda: [256])
+
+    @property
+    def max_model_len(self) -> int:
+        """The model's, under a second name."""
+        return self._model.max_model_len
+
+    @max_model_len.setter
+    def max_model_len(self, value: int) -> None:
+        self._model.max_model_len = value
+
+
+@dataclass
+class ParallelConfig:
+    tensor_parallel_size: int = 1
+
+
+@dataclass
+class StructuredOutputsConfig:
+    reasoning_parser: str = ""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a config was made from, before overrides and rules."""
+
+    source: str
+    fields: Mapping[str, Any]
+    sentence_bert_config: HFConfig | None
+    options: Mapping[str, Any]
+
+
+@dataclass
+class EngineConfig:
+    model_config: ModelConfig
+    cache_config: CacheConfig
+    scheduler_config: SchedulerConfig
+    parallel_config: ParallelConfig
+    structured_outputs_config: StructuredOutputsConfig
+    inputs: Inputs = field(repr=False, compare=False)
+    num_speculative_tokens: int = 0
+    use_v1: bool = True
+    changes: list[Change] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def set(self, path: str, value: Any, reason: str) -> None:
+        """For rules: assigns to a dotted path such as "cache_config.block_size", and says why."""
+        *parents, name = path.split(".")
+        owner: Any = self
+        for parent in parents:
+            owner = getattr(owner, parent)
+        old = owner.get(name) if isinstance(owner, HFConfig) else getattr(owner, name)
+        setattr(owner, name, value)
+        if old != value:
+            self.changes.append(Change(path, old, value, reason))
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            logger.warning("%s", message)

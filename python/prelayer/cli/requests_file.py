@@ -1,6 +1,7 @@
 """The requests file of `prelayer generate`: a JSON object per line."""
 
 import functools
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from prelayer._checks import show
-from prelayer._files import parse_object, read_text
+from prelayer._checks import show, whole
+from prelayer._files import misspelt, parse_object, read_text
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.cli.terminal import describe
@@ -17,6 +18,7 @@ from prelayer.cli.terminal import describe
 _PROMPTS = {"prompt": str, "messages": list, "prompt_token_ids": list, "prompt_embeds": str}
 _FIELDS = {**_PROMPTS, "adapter": str, "task_id": int}
 _KINDS = {str: "a string", list: "a list", int: "an integer"}
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass
@@ -39,9 +41,12 @@ class Line:
 def read_requests(path: Path) -> list[Line]:
     """Raises only if the file as a whole is unusable. Blank lines are skipped."""
     load_adapter = functools.cache(load_soft_prompt)
+    content = read_text(path)
+    if _is_indented_json(content):
+        raise ValueError(f"{path} is one JSON value over several lines; write each request as an object on one line")
     lines = []
-    for number, text in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), start=1):
-        if not text.strip():
+    for number, text in enumerate(re.split(r"\r\n|\r|\n", content), start=1):
+        if not text.lstrip("\ufeff").strip():
             continue
         line = Line(f"{path.name}, line {number}", {})
         lines.append(line)
@@ -58,7 +63,21 @@ def read_requests(path: Path) -> list[Line]:
     return lines
 
 
+def _is_indented_json(content: str) -> bool:
+    try:
+        json.loads(content)
+    except (RecursionError, ValueError):
+        return False
+    return re.search(r"[\r\n]", content.strip()) is not None
+
+
+def _without_point(value: Any) -> Any:
+    """Table tools write 12 as 12.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
+    request = {name: _without_point(value) if name == "task_id" else value for name, value in request.items()}
     for name, value in request.items():
         if name not in _FIELDS:
             raise ValueError(f"unknown field {show(name)}; the fields are {', '.join(_FIELDS)}")
@@ -73,6 +92,11 @@ def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
     for i, message in enumerate(fields.get("messages", ())):
         if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise TypeError(f"messages[{i}] must have a string role and content, got {show(message)}")
+        # A chat template would copy "User" into the prompt as a role that the model has never seen.
+        if role := misspelt(message["role"], _ROLES):
+            raise ValueError(f"messages[{i}] has role {show(message['role'])}; write {role!r}")
+    if ids := fields.get("prompt_token_ids"):
+        fields["prompt_token_ids"] = [whole(f"prompt_token_ids[{i}]", _without_point(x)) for i, x in enumerate(ids)]
     return fields
 
 

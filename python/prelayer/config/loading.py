@@ -8,10 +8,11 @@ from prelayer._checks import show
 from prelayer.config.changes import recording
 from prelayer.config.fields import HFConfig, plain_copy
 from prelayer.config.length import resolve_length
-from prelayer.config.normalize import check_common_fields, settle_dtype, settle_rope_fields
+from prelayer.config.mamba_states import MAMBA_FAMILIES
+from prelayer.config.normalize import check_common_fields, settle_dtype, settle_rope_fields, warn_if_misspelt
 from prelayer.config.options import OPTIONS, checked_options
 from prelayer.config.reader import read_sentence_bert, read_with_source
-from prelayer.config.rules import apply_rules
+from prelayer.config.rules import MODELS_CONFIG_MAP, apply_rules
 from prelayer.config.schema import (
     CacheConfig,
     EngineConfig,
@@ -109,6 +110,8 @@ def _override(model: ModelConfig) -> None:
 def _classify(config: EngineConfig) -> None:
     model = config.model_config
     model.architecture = next(iter(model.hf_config.get_strings("architectures") or ()), None)
+    known = [*MODELS_CONFIG_MAP, *MAMBA_FAMILIES]
+    warn_if_misspelt(config, model.hf_config.label("architectures[0]"), model.architecture, known)
     pooling = _section(config.inputs, "pooler")
     if not (model.architecture or "").endswith(_GENERATIVE):
         model.pooler_config = PoolerConfig(**pooling)

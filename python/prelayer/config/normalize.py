@@ -1,11 +1,15 @@
 """Fields that config files spell in several ways, brought to the one spelling that the rules read."""
 
+from collections.abc import Iterable
+
 from prelayer._checks import show
+from prelayer._files import misspelt
 from prelayer.config.fields import HFConfig
 from prelayer.config.options import DTYPE_ALIASES, DTYPES
 from prelayer.config.schema import Change, EngineConfig
 
 _OLD_ROPE_TYPES = {"su": "longrope", "mrope": "default"}
+_ROPE_TYPES = ("default", "linear", "dynamic", "ntk", "yarn", "longrope", "llama3", *_OLD_ROPE_TYPES)
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "plamo2", "glm4")
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 
@@ -17,6 +21,12 @@ def check_common_fields(text: HFConfig) -> None:
             text.get_int(name, low=0)
     if not isinstance(text.get("rope_theta"), list):
         text.get_number("rope_theta")
+
+
+def warn_if_misspelt(config: EngineConfig, label: str, word: str | None, known: Iterable[str]) -> None:
+    """An unknown name is no error, so one that is nearly known would otherwise miss its rule unnoticed."""
+    if meant := misspelt(word, known):
+        config.warn(f"{label} is {show(word)}, which is not read as {meant!r}")
 
 
 def settle_rope_fields(config: EngineConfig) -> None:
@@ -38,6 +48,7 @@ def _settle_rope(config: EngineConfig, hf: HFConfig, path: str) -> None:
     if scaling is not None:
         kept = {key: value for key, value in scaling.items() if key != "rope_theta" or scaling is not parameters}
         config.set(f"{path}.rope_scaling", {**kept, "rope_type": _rope_type(scaling)}, reason)
+        warn_if_misspelt(config, scaling.label("rope_type"), hf.rope_scaling["rope_type"], _ROPE_TYPES)
 
 
 def _rope_type(scaling: HFConfig) -> str:
@@ -56,6 +67,7 @@ def _rope_type(scaling: HFConfig) -> str:
 def settle_dtype(config: EngineConfig) -> None:
     model = config.model_config
     model_type = model.hf_config.get_str("model_type")
+    warn_if_misspelt(config, model.hf_config.label("model_type"), model_type, _NO_FLOAT16)
     if model.dtype != "auto":
         model.dtype = DTYPE_ALIASES.get(model.dtype, model.dtype)
         if model.dtype == "float16" and model_type in _NO_FLOAT16:

@@ -1,0 +1,79 @@
+"""`prelayer inspect`."""
+
+import argparse
+import json
+
+import pytest
+from config_samples import BAMBA, LLAMA, NOMIC, SENTENCE_BERT, model
+from prelayer.cli import inspect
+from prelayer.cli.terminal import describe, note
+
+
+def main(argv):
+    """What `prelayer.cli.main` does for this command."""
+    parser = argparse.ArgumentParser()
+    inspect.add_arguments(parser)
+    parser.add_argument("--json", action="store_true")
+    try:
+        return inspect.run(parser.parse_args(argv[1:]))
+    except (OSError, TypeError, ValueError) as error:
+        note(f"prelayer: error: {describe(error)}")
+        return 1
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(fields, *flags, status=0):
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        assert main(["inspect", str(tmp_path), *flags]) == status
+        out, err = capsys.readouterr()
+        assert not (out if status else err)
+        return out or err
+
+    return run
+
+
+def test_a_hybrid(run):
+    report = json.loads(run(BAMBA, "--json", "--enable-prefix-caching", "--max-model-len", "700"))
+    assert report["model"]["rules"] == ["HybridAttentionMambaModelConfig"]
+    assert (report["length"]["max_model_len"], report["length"]["stated_limit"]) == (700, 1000)
+    assert {change["field"]: (change["old"], change["new"]) for change in report["changes"]} == {
+        "model_config.disable_cascade_attn": (False, True),
+        "cache_config.mamba_block_size": (None, 100),
+        "cache_config.block_size": (None, 100),
+        "cache_config.mamba_page_size_padded": (None, 12800),
+    }
+    sizes = ("block_size", "attention_page_bytes", "mamba_page_bytes", "padding_bytes", "padding_percent")
+    assert [report["pages"][name] for name in sizes] == [100, 12800, 9344, 3456, 36.99]
+    assert "experimental" in report["warnings"][0]
+
+
+def test_text(run):
+    words = " ".join(run(BAMBA).split())
+    assert "cache_config.block_size: null -> 80 the least multiple of 16" in words
+    assert "max model len 1000" in words
+    assert "padding percent 9.59" in words
+    assert "Changes none" in " ".join(run(LLAMA).split())
+    assert "Pages" not in run(LLAMA)
+    assert "[256] -> [1, 2, 4, 8, ..., 992] (81 items)" in run(model("GptOssForCausalLM"))
+    assert "\x1b" not in run(model("\x1b[2J"))
+
+
+def test_overrides_and_sentence_bert(run, tmp_path):
+    (tmp_path / "other.json").write_text(json.dumps(SENTENCE_BERT))
+    flags = ["--sentence-bert-config", str(tmp_path / "other.json"), "--hf-overrides", '{"limit": Infinity}']
+    report = json.loads(run(LLAMA, "--json", *flags), parse_constant=pytest.fail)
+    assert (report["length"]["max_model_len"], report["pages"]) == (3000, None)
+    assert report["changes"][0]["new"] == {"__float__": "Infinity"}
+
+
+@pytest.mark.parametrize(
+    "fields, flags, words",
+    [
+        (LLAMA, ["--hf-overrides", "{a"], "--hf-overrides: not valid JSON"),
+        (BAMBA, ["--tensor-parallel-size", "3"], "tensor_parallel_size is 3"),
+        ({**NOMIC, "n_embd": "64"}, [], "config.json: n_embd must be an integer, got '64'"),
+    ],
+)
+def test_a_mistake_gets_a_message(run, fields, flags, words):
+    assert words in run(fields, *flags, status=1)

@@ -1,24 +1,10 @@
 """`prelayer inspect`."""
 
-import argparse
 import json
 
 import pytest
 from config_samples import BAMBA, LLAMA, NOMIC, SENTENCE_BERT, model
-from prelayer.cli import inspect
-from prelayer.cli.terminal import describe, note
-
-
-def main(argv):
-    """What `prelayer.cli.main` does for this command."""
-    parser = argparse.ArgumentParser()
-    inspect.add_arguments(parser)
-    parser.add_argument("--json", action="store_true")
-    try:
-        return inspect.run(parser.parse_args(argv[1:]))
-    except (OSError, TypeError, ValueError) as error:
-        note(f"prelayer: error: {describe(error)}")
-        return 1
+from prelayer.cli import main
 
 
 @pytest.fixture
@@ -77,3 +63,15 @@ def test_overrides_and_sentence_bert(run, tmp_path):
 )
 def test_a_mistake_gets_a_message(run, fields, flags, words):
     assert words in run(fields, *flags, status=1)
+
+
+def test_the_rotary_layout(run):
+    fields = model(
+        "A", model_type="qwen2_vl", rope_theta=50, rope_scaling={"type": "mrope", "mrope_section": [2, 3, 3]}
+    )
+    assert json.loads(run(fields, "--json"))["rotary"] == {
+        **{"position_axes": 3, "head_size": 16, "rotary_dim": 16, "base": 50, "scaling": "default"},
+        **{"pairing": "halves", "sections": [2, 3, 3], "section_layout": "chunked"},
+    }
+    assert json.loads(run(NOMIC, "--json"))["rotary"]["rotary_dim"] == 8
+    assert "unknown" in json.loads(run(BAMBA, "--json"))["rotary"]["layout"]

@@ -17,7 +17,7 @@ struct RowPlan {
   uint32_t row_vectors;  // 0 unless rows of embeds and of the weight are whole, aligned 16-byte vectors
   uint32_t reciprocal;   // 2^31 / row_vectors rounded up, or 0 with one token to a block
   bool streaming;        // the output is too large to stay in L2, so it need not push other data out
-  bool prefetch;
+  bool prefetch, bulk;
 };
 
 // For odd sizes, unaligned rows and strided columns.
@@ -83,7 +83,7 @@ __device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan
 
   // A small batch waits on latency, and is mostly decoding: fetch the id's row while the entry is on its way.
   uint4 vectors[kLoads];
-  const bool early = plan.tokens_per_block == 1 && weight_row != nullptr;
+  const bool early = plan.tokens_per_block == 1 && weight_row != nullptr && !plan.bulk;
 #pragma unroll
   for (int k = 0; k < kLoads; ++k) {
     const uint32_t i = threadIdx.x + k * kThreads;
@@ -92,6 +92,41 @@ __device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan
 
   RowSource mine;
   if (usable && step.batch.has_slot(request.slot)) mine = row_source(step, request, token, weight_row);
+#ifdef TUNE
+  if (plan.bulk) {
+    extern __shared__ __align__(128) char stage[];
+    if (threadIdx.x >= count) return;
+    const uint32_t bytes = plan.row_vectors * 16, bar = __cvta_generic_to_shared(storage + 8 * threadIdx.x);
+    const uint32_t at = __cvta_generic_to_shared(stage) + threadIdx.x * bytes;
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
+            "r"(bar)
+        : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(at),
+                 "l"(mine.data), "r"(bytes), "r"(bar)
+                 : "memory");
+    uint32_t done = 0;
+    while (!done)
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(done)
+                   : "r"(bar)
+                   : "memory");
+    if (plan.streaming) {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+                       step.embeds.row(token)),
+                   "r"(at), "r"(bytes), "l"(policy)
+                   : "memory");
+    } else
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(step.embeds.row(token)), "r"(at),
+                   "r"(bytes)
+                   : "memory");
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+    return;
+  }
+#endif
   if (threadIdx.x < count) sources[threadIdx.x] = mine;
   if (__syncthreads_or(reinterpret_cast<uintptr_t>(mine.data) % 16 != 0) || plan.row_vectors == 0) {
     return copy_elements<op, T>(step, first, count, sources);

@@ -9,7 +9,7 @@
 #define TUNE_TRIGGER 1
 #define TUNE_MINB 10
 #endif
-inline int tune_bytes = 14336, tune_stream = 1, tune_prefetch = 1;
+inline int tune_bytes = 14336, tune_stream = 1, tune_prefetch = 1, tune_bulk = 0;
 #include "faults.cuh"
 #include "launch.h"
 #include "rows.cuh"
@@ -61,6 +61,7 @@ RowPlan plan_rows(const Step& step, bool looks_up) {
   }
   plan.streaming = tune_stream && num_tokens * row_bytes >= kStreamingBytes;
   plan.prefetch = tune_prefetch;
+  plan.bulk = tune_bulk;
   return plan;
 }
 
@@ -74,6 +75,10 @@ cudaError_t launch_step(const Step& step, cudaStream_t stream) {
   if constexpr (writes_rows(op)) {
     plan.rows = plan_rows(step, op == Op::kPrepareInputs);
     const uint32_t blocks = plan.first_row_block + ceil_div(step.batch.num_tokens, plan.rows.tokens_per_block);
+#ifdef TUNE
+    return launch_overlapped<step_kernel<op, __nv_bfloat16, false>>(
+        blocks, kThreads, tune_bulk ? plan.rows.tokens_per_block * plan.rows.row_vectors * 16 : 0, stream, plan, step);
+#else
     return with_float_type(step.embeds.dtype, [&]<typename T>(T) {
       if constexpr (op == Op::kPrepareInputs) {
         if (step.embed_scale != 1.0f) {
@@ -82,14 +87,17 @@ cudaError_t launch_step(const Step& step, cudaStream_t stream) {
       }
       return launch_overlapped<step_kernel<op, T, false>>(blocks, kThreads, 0, stream, plan, step);
     });
+#endif
   } else {
     return launch_overlapped<step_kernel<op, float, false>>(plan.first_row_block, kThreads, 0, stream, plan, step);
   }
 }
 
 template cudaError_t launch_step<Op::kPrepareInputs>(const Step&, cudaStream_t);
+#ifndef TUNE
 template cudaError_t launch_step<Op::kPreparePositions>(const Step&, cudaStream_t);
 template cudaError_t launch_step<Op::kOverlayEmbeds>(const Step&, cudaStream_t);
 template cudaError_t launch_step<Op::kDensePositions>(const Step&, cudaStream_t);
+#endif
 
 }  // namespace prelayer::cuda

@@ -4,6 +4,7 @@ from prelayer import ops
 from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
 from prelayer.positions.layout import Layout
 from prelayer.rotary.module import Rotary
 from prelayer.state.faults import BatchError
@@ -12,15 +13,19 @@ from prelayer.state.prompt_embeds import PromptEmbedsState
 from prelayer.state.rope_state import RopeState, SupportsMRoPE, get_rope_state
 
 __all__ = [
+    "MODELS_CONFIG_MAP",
     "BatchError",
+    "EngineConfig",
     "InputState",
     "Layout",
     "PromptEmbedsState",
     "RopeState",
     "Rotary",
     "SupportsMRoPE",
+    "VerifyAndUpdateConfig",
     "__version__",
     "get_rope_state",
+    "load_config",
     "load_embeds",
     "load_soft_prompt",
     "ops",

@@ -1,10 +1,10 @@
-"""Show what the rules change in a model's config, its maximum length and its cache pages."""
+"""Show what the rules change in a model's config, its rotary layout, maximum length and cache pages."""
 
 import argparse
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prelayer._files import parse_object
@@ -12,6 +12,7 @@ from prelayer.cli.terminal import printable
 from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
+from prelayer.config.rotary import RotaryConfig
 from prelayer.config.rules import rules_for
 
 _FLAG_KINDS: dict[type, dict[str, Any]] = {
@@ -52,6 +53,27 @@ def _model(config: EngineConfig) -> dict[str, Any]:
     }
 
 
+def _rotary(config: EngineConfig) -> dict[str, Any]:
+    rotary = RotaryConfig(config.model_config.hf_config.as_dict())
+    facts: dict[str, Any] = {"position_axes": config.model_config.mrope_num_dims}
+    if not rotary.is_known:
+        return {**facts, "layout": "unknown: the model has no rotary embedding, or not one that prelayer knows"}
+    layer_types: Sequence[str | None] = rotary.layer_types
+    for layer_type in layer_types or [None]:
+        spec = rotary.spec(layer_type)
+        layout = {
+            "head_size": spec.head_size,
+            "rotary_dim": spec.rotary_dim,
+            "base": spec.base,
+            "scaling": (spec.rope_scaling or {}).get("rope_type", "default"),
+            "pairing": spec.pairing,
+            "sections": spec.sections and list(spec.sections),
+            "section_layout": spec.sections and spec.section_layout,
+        }
+        facts.update(layout if layer_type is None else {layer_type: layout})
+    return facts
+
+
 def _length(config: EngineConfig) -> dict[str, Any]:
     limit = length_limit(config.model_config)
     return {
@@ -80,6 +102,7 @@ def _pages(config: EngineConfig) -> dict[str, Any] | None:
 SECTIONS: dict[str, Callable[[EngineConfig], Any]] = {
     "model": _model,
     "changes": lambda config: [dataclasses.asdict(change) for change in config.changes],
+    "rotary": _rotary,
     "length": _length,
     "pages": _pages,
     "warnings": lambda config: config.warnings,

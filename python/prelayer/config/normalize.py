@@ -30,7 +30,7 @@ def warn_if_misspelt(config: EngineConfig, label: str, word: str | None, known: 
 
 
 def settle_rope_fields(config: EngineConfig) -> None:
-    """Fills in `rope_theta` and `rope_scaling` from `rope_parameters`, which stays as it is."""
+    """Fills in `rope_theta` and `rope_scaling` from `rope_parameters`."""
     model = config.model_config
     _settle_rope(config, model.hf_config, "model_config.hf_config")
     if model.hf_text_config is not model.hf_config:
@@ -41,14 +41,27 @@ def _settle_rope(config: EngineConfig, hf: HFConfig, path: str) -> None:
     scaling, reason = hf.get_section("rope_scaling"), "rope_type takes its current name"
     parameters = hf.get_section("rope_parameters")
     if parameters and (kind := parameters.get_str("rope_type")):
-        if hf.get("rope_theta") is None and (theta := parameters.get_number("rope_theta")):
-            config.set(f"{path}.rope_theta", theta, "taken from rope_parameters")
+        _settle_theta(config, hf, parameters, path)
         if scaling is None and (kind != "default" or "mrope_section" in parameters):
             scaling, reason = parameters, "taken from rope_parameters"
     if scaling is not None:
         kept = {key: value for key, value in scaling.items() if key != "rope_theta" or scaling is not parameters}
         config.set(f"{path}.rope_scaling", {**kept, "rope_type": _rope_type(scaling)}, reason)
         warn_if_misspelt(config, scaling.label("rope_type"), hf.rope_scaling["rope_type"], _ROPE_TYPES)
+
+
+def _settle_theta(config: EngineConfig, hf: HFConfig, parameters: HFConfig, path: str) -> None:
+    """Leaves one value in both places. An override wins; otherwise rope_parameters does, as in transformers."""
+    outer, inner = hf.get_number("rope_theta"), parameters.get_number("rope_theta")
+    if inner is None or inner == outer:
+        return
+    overrides = config.model_config.hf_overrides
+    if outer is not None and (
+        callable(overrides) or (hf is config.model_config.hf_config and "rope_theta" in overrides)
+    ):
+        config.set(f"{path}.rope_parameters", {**parameters.as_dict(), "rope_theta": outer}, "rope_theta is overridden")
+    else:
+        config.set(f"{path}.rope_theta", inner, "taken from rope_parameters")
 
 
 def _rope_type(scaling: HFConfig) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prelayer.config.fields import HFConfig, text_section
+from prelayer.config.rotary import RotaryConfig
 
 logger = logging.getLogger("prelayer.config")
 logger.addHandler(logging.NullHandler())
@@ -44,6 +45,15 @@ class ModelConfig:
     @property
     def hf_text_config(self) -> HFConfig:
         return text_section(self.hf_config)
+
+    @property
+    def uses_mrope(self) -> bool:
+        return self.mrope_num_dims > 1
+
+    @property
+    def mrope_num_dims(self) -> int:
+        """The number of position axes: 1 without M-RoPE."""
+        return RotaryConfig(self.hf_config.as_dict()).num_dims or 1
 
     @property
     def text_config_path(self) -> str:

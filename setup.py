@@ -90,8 +90,9 @@ class NinjaBuild(build_ext):
             raise SystemExit("prelayer needs torch 2.10 or later to build")
         cxx = os.environ.get("CXX", "c++")
         flags = f"{STABLE_ABI} -isystem {quote(torch / 'include')}"
-        # No torch headers here: they bring a pybind11 of their own.
         host_flags = f"-isystem {quote(pybind11.get_include())} -isystem {quote(sysconfig.get_path('include'))}"
+        # For DLPack's header. It comes last because torch brings a pybind11 of its own.
+        host_flags += f" -idirafter {quote(torch / 'include')}"
         cxx_flags = f"{CXX_FLAGS} {os.environ.get('CXXFLAGS', '')}"
         link = f"{cxx} -shared $in -o $out {os.environ.get('LDFLAGS', '')}"
         link_torch = f"-L{quote(torch / 'lib')} -ltorch_cpu"

@@ -169,13 +169,14 @@ def test_reduce_overhead_skips_no_cuda_graph(kind):
     case = served("cuda")
     rope, overlay = RopeState(3, 4, 16, 32, "cuda"), PromptEmbedsState(4, 8, torch.float32, "cuda")
     lens = torch.full((4,), 10, device="cuda")
+    batch = SimpleNamespace(num_reqs=2, idx_mapping=case.arguments[1], query_start_loc=case.arguments[2])
 
     def step(ids, mapping, starts, computed):
         if kind == "InputState":
             embeds, positions = case.state.prepare(ids, mapping, starts, computed)
         else:
             embeds = case.state.embedding_weight[ids]
-            overlay.apply(SimpleNamespace(num_reqs=2, idx_mapping=mapping, query_start_loc=starts), computed, embeds)
+            overlay.apply(batch, computed, embeds)
             rope.prepare_positions(mapping, starts, lens, computed)
             positions = rope.get_positions(len(ids))
         return embeds * 2, positions + 1

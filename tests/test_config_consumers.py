@@ -31,7 +31,7 @@ def test_rotary_from_the_encoder_rules(fields, expected):
     "fields, overrides, theta",
     [
         ({}, None, 500),
-        ({"rope_theta": 9}, None, 500),
+        ({"rope_theta": 9}, None, 9),
         ({}, {"rope_theta": 9}, 9),
         ({"rope_theta": 7}, {"rope_theta": 9}, 9),
     ],

@@ -64,7 +64,8 @@ def test_rope_fields(nest, fields, scaling):
     config = load_config(nest(fields))
     text = config.model_config.hf_text_config
     assert (text.rope_theta, text.get("rope_scaling")) == (9, scaling)
-    assert text.get("rope_parameters") == fields.get("rope_parameters")
+    parameters = fields.get("rope_parameters")
+    assert text.get("rope_parameters") == (parameters and {**parameters, "rope_theta": 9})
     assert load_config(read_config(config)).model_config == config.model_config
 
 

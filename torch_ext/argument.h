@@ -4,8 +4,10 @@
 #include <torch/csrc/stable/stableivalue_conversions.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include "../csrc/common.h"
+#include <algorithm>
+
 #include "../csrc/message.h"
+#include "direct.h"
 
 namespace prelayer::ext {
 
@@ -13,17 +15,28 @@ using torch::stable::Tensor;
 
 class Argument {
  public:
-  Argument(const char* name, const Tensor& tensor) : name(name), tensor_(tensor) {
+  Argument(const char* name, const Tensor& tensor) : name(name), tensor_(&tensor) {
     const AtenTensorHandle handle = tensor.get();
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(handle, &rank));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(handle, &sizes_));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(handle, &strides_));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type_));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(handle, &device_index));
+    if (tensor.is_cpu()) device_index = -1;
     int32_t code;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &code));
     dtype = dtype_of(code);
+    data_ = static_cast<char*>(tensor.data_ptr());
   }
+
+  // A view never has DType::kOther.
+  Argument(const char* name, const View& view)
+      : name(name),
+        rank(view.rank),
+        dtype(view.dtype),
+        device_index(view.device_index),
+        data_(view.data),
+        sizes_(view.sizes),
+        strides_(view.strides) {}
 
   const char* name;
   int64_t rank;
@@ -32,7 +45,8 @@ class Argument {
 
   int64_t size(int64_t dim) const { return sizes_[dim]; }
   int64_t byte_stride(int64_t dim) const { return strides_[dim] * element_size(dtype); }
-  char* data() const { return static_cast<char*>(tensor_.data_ptr()); }
+  char* data() const { return data_; }
+  bool empty() const { return std::find(sizes_, sizes_ + rank, 0) != sizes_ + rank; }
   bool is_float() const { return dtype <= DType::kBFloat16; }
   bool is_integer() const { return dtype == DType::kInt32 || dtype == DType::kInt64; }
 
@@ -41,39 +55,37 @@ class Argument {
     constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64"};
     if (dtype != DType::kOther) return kNames[static_cast<int>(dtype)];
     using torch::headeronly::ScalarType;
-    const ScalarType type = tensor_.scalar_type();
+    const ScalarType type = tensor_->scalar_type();
     if (type == ScalarType::Double) return "float64";
     if (type == ScalarType::Short) return "int16";
     if (type == ScalarType::Char) return "int8";
     return type == ScalarType::Byte ? "uint8" : torch::headeronly::toString(type);
   }
-  std::string device_name() const { return tensor_.is_cuda() ? message("cuda:", device_index) : "cpu"; }
+  std::string device_name() const { return device_index >= 0 ? message("cuda:", device_index) : "cpu"; }
 
   void require_rank(int64_t expected, const char* axes) const {
     PRELAYER_REQUIRE(rank == expected, name, " must have shape ", axes, ", got ", shape());
   }
 
   void require_device_of(const Argument& other) const {
-    PRELAYER_REQUIRE(device_type_ == other.device_type_ && device_index == other.device_index, name, " is on device ",
-                     device_name(), ", but ", other.name, " is on ", other.device_name());
+    PRELAYER_REQUIRE(device_index == other.device_index, name, " is on device ", device_name(), ", but ", other.name,
+                     " is on ", other.device_name());
   }
 
   // An expanded tensor would have several results land on one element.
   void require_writable() const {
-    bool expanded = false, empty = false;
-    for (int64_t dim = 0; dim < rank; ++dim) {
-      expanded |= sizes_[dim] > 1 && strides_[dim] == 0;
-      empty |= sizes_[dim] == 0;
-    }
-    PRELAYER_REQUIRE(empty || !expanded, name, " is written to, so it cannot be an expanded view; got shape ", shape(),
-                     " with strides ", list(strides_));
+    bool expanded = false;
+    for (int64_t dim = 0; dim < rank; ++dim) expanded |= sizes_[dim] > 1 && strides_[dim] == 0;
+    PRELAYER_REQUIRE(!expanded || empty(), name, " is written to, so it cannot be an expanded view; got shape ",
+                     shape(), " with strides ", list(strides_));
   }
 
   // Bumps the version counter, so that autograd notices if it saved the old values. The stable ABI has no
   // call for that, but an in-place transpose of an axis with itself does nothing else.
   void mark_written() const {
+    if (tensor_ == nullptr) return;  // a direct call bumps it from Python
     using torch::stable::detail::from;
-    StableIValue stack[] = {from(tensor_), from(int64_t{0}), from(int64_t{0})};
+    StableIValue stack[] = {from(*tensor_), from(int64_t{0}), from(int64_t{0})};
     const bool bumped = torch_call_dispatcher("aten::transpose_", "", stack, TORCH_ABI_VERSION) == TORCH_SUCCESS;
     PRELAYER_REQUIRE(bumped, name,
                      " cannot be written in place: it is a leaf that needs gradients, or a tensor "
@@ -110,10 +122,10 @@ class Argument {
     return text + "]";
   }
 
-  const Tensor& tensor_;
+  const Tensor* tensor_ = nullptr;
+  char* data_;
   int64_t* sizes_;
   int64_t* strides_;
-  int32_t device_type_;
 };
 
 }  // namespace prelayer::ext

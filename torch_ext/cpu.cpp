@@ -4,8 +4,7 @@
 #include "../csrc/cpu/parallel.h"
 #include "../csrc/cpu/rotary.h"
 #include "../csrc/cpu/step.h"
-#include "rotary_ops.h"
-#include "step_ops.h"
+#include "registration.h"
 
 namespace prelayer {
 
@@ -23,9 +22,8 @@ struct CpuBackend {
   }
 };
 
-STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) {
-  ext::register_step_ops<CpuBackend>(library);
-  ext::register_rotary_ops<CpuBackend>(library);
-}
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend>(library); }
+
+PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CpuBackend>(name); }
 
 }  // namespace prelayer

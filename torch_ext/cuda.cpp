@@ -3,8 +3,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "../csrc/cuda/launch.h"
-#include "rotary_ops.h"
-#include "step_ops.h"
+#include "registration.h"
 
 namespace prelayer {
 namespace {
@@ -47,10 +46,9 @@ struct CudaBackend {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) {
-  ext::register_step_ops<CudaBackend>(library);
-  ext::register_rotary_ops<CudaBackend>(library);
-}
+STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBackend>(library); }
+
+PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CudaBackend>(name); }
 
 }  // namespace prelayer
 

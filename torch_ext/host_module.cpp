@@ -39,7 +39,12 @@ bool well_formed(const py::tuple& spans, int num_dims) {
 }  // namespace
 }  // namespace prelayer::host
 
+namespace prelayer::ext {
+void bind_direct(pybind11::module_& module);
+}
+
 PYBIND11_MODULE(_host, module) {
+  prelayer::ext::bind_direct(module);
   module.def("compress", &prelayer::host::compress_dense);
   module.def("expand", &prelayer::host::expand_spans);
   module.def("is_well_formed", &prelayer::host::well_formed);

@@ -20,6 +20,7 @@ constexpr int64_t kMaxHeads = 32767;
 // [heads, head_dim] or [heads * head_dim]. With `heads_first`, the heads come before n.
 class RotationCall {
  public:
+  template <typename Tensor>
   RotationCall(const Tensor& positions, const Argument& q, const Tensor& frequencies, const Tensor& axes,
                int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale,
                bool heads_first)
@@ -46,6 +47,7 @@ class RotationCall {
     operand.out = heads_of(out);
   }
 
+  template <typename Tensor>
   void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps) {
     if (!weights) return;
     const Argument norm(name, *weights);
@@ -152,7 +154,7 @@ std::tuple<Tensor, Tensor> apply_rope(Tensor positions, Tensor q, std::optional<
   return {q_out, k_out};
 }
 
-template <typename Backend>
+template <typename Backend, typename Tensor>
 void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies, Tensor axes, int64_t head_dim,
                  bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale, bool heads_first,
                  std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double eps) {
@@ -170,7 +172,7 @@ void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor fre
     call.bind(r.k, keys, keys);
     call.bind_norm(r.k, "k_norm", k_norm, eps);
     keys.require_writable();
-    PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || !q.numel() || !k->numel(),
+    PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || queries.empty() || keys.empty(),
                      "q and k are the same memory, which would be rotated twice");
     keys.mark_written();
   }
@@ -178,7 +180,7 @@ void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor fre
   call.template run<Backend>();
 }
 
-template <typename Backend>
+template <typename Backend, typename Tensor>
 void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t num_kv_heads, Tensor frequencies,
                      Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset,
                      double scale, bool heads_first, std::optional<Tensor> q_norm, std::optional<Tensor> k_norm,
@@ -202,13 +204,6 @@ void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t nu
   fused.require_writable();
   fused.mark_written();
   call.template run<Backend>();
-}
-
-template <typename Backend, typename Library>
-void register_rotary_ops(Library& library) {
-  library.impl("apply_rope", TORCH_BOX(&apply_rope<Backend>));
-  library.impl("apply_rope_", TORCH_BOX(&apply_rope_<Backend>));
-  library.impl("apply_rope_qkv_", TORCH_BOX(&apply_rope_qkv_<Backend>));
 }
 
 }  // namespace prelayer::ext

@@ -1,5 +1,6 @@
 // The step ops' argument checks, shared by the back ends. A Backend has
 //   template <Op op> static void run(const Step&, int32_t device_index);
+// Where `Tensor` is a template parameter, it is torch's tensor or the View of a direct call.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -41,8 +42,9 @@ inline Indices bind_per_slot(const Argument& values, int64_t num_slots, const Ar
   return indices;
 }
 
-inline Batch bind_batch(const Tensor& idx_mapping, const Tensor& query_start_loc, const Tensor& num_computed_tokens,
-                        int32_t num_tokens, int64_t num_slots, bool per_token, const Argument& anchor) {
+template <typename Tensor>
+Batch bind_batch(const Tensor& idx_mapping, const Tensor& query_start_loc, const Tensor& num_computed_tokens,
+                 int32_t num_tokens, int64_t num_slots, bool per_token, const Argument& anchor) {
   const Argument slots("idx_mapping", idx_mapping), starts("query_start_loc", query_start_loc),
       computed("num_computed_tokens", num_computed_tokens);
   Batch batch{slots.indices(anchor), starts.indices(anchor), {}, count_of(slots, 0), num_tokens, num_slots, per_token};
@@ -93,7 +95,7 @@ inline void bind_weight(Step& step, const Argument& weight, const Argument& embe
       " rows of embedding_weight");
 }
 
-template <typename Backend>
+template <typename Backend, typename Tensor>
 void prepare_inputs(Tensor embeds, Tensor positions, Tensor row_table, Tensor position_table, Tensor embedding_weight,
                     Tensor input_ids, Tensor idx_mapping, Tensor query_start_loc, Tensor num_computed_tokens,
                     double embed_scale, int64_t vocab_start, int64_t vocab_stop, bool write_rows, bool per_token) {
@@ -120,7 +122,7 @@ void prepare_inputs(Tensor embeds, Tensor positions, Tensor row_table, Tensor po
   Backend::template run<Op::kPrepareInputs>(step, out.device_index);
 }
 
-template <typename Backend>
+template <typename Backend, typename Tensor>
 void prepare_positions(Tensor positions, Tensor position_table, Tensor idx_mapping, Tensor query_start_loc,
                        Tensor num_computed_tokens, std::optional<Tensor> prefill_lens, int64_t max_num_tokens,
                        bool per_token) {
@@ -138,7 +140,7 @@ void prepare_positions(Tensor positions, Tensor position_table, Tensor idx_mappi
   Backend::template run<Op::kPreparePositions>(step, out.device_index);
 }
 
-template <typename Backend>
+template <typename Backend, typename Tensor>
 void overlay_embeds(Tensor embeds, Tensor row_table, Tensor idx_mapping, Tensor query_start_loc,
                     Tensor num_computed_tokens, bool per_token) {
   const Argument out("embeds", embeds), rows("row_table", row_table);
@@ -169,17 +171,4 @@ void prepare_mrope_positions(Tensor positions, Tensor prefill_positions, Tensor 
   Backend::template run<Op::kDensePositions>(step, out.device_index);
 }
 
-template <typename Backend, typename Library>
-void register_step_ops(Library& library) {
-  library.impl("prepare_inputs", TORCH_BOX(&prepare_inputs<Backend>));
-  library.impl("prepare_positions", TORCH_BOX(&prepare_positions<Backend>));
-  library.impl("overlay_embeds", TORCH_BOX(&overlay_embeds<Backend>));
-  library.impl("prepare_mrope_positions", TORCH_BOX(&prepare_mrope_positions<Backend>));
-  library.impl("prepare_mrope_positions_cpu", TORCH_BOX(&prepare_mrope_positions<Backend>));
-}
-
 }  // namespace prelayer::ext
-
-#define PRELAYER_EXPORT extern "C" __attribute__((visibility("default")))
-
-PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { prelayer::ext::process_stamp = stamp; }

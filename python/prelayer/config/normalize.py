@@ -51,17 +51,15 @@ def _settle_rope(config: EngineConfig, hf: HFConfig, path: str) -> None:
 
 
 def _settle_theta(config: EngineConfig, hf: HFConfig, parameters: HFConfig, path: str) -> None:
-    """Leaves one value in both places. An override wins; otherwise rope_parameters does, as in transformers."""
+    """Leaves one value in both places, so that no reader finds a stale one."""
     outer, inner = hf.get_number("rope_theta"), parameters.get_number("rope_theta")
     if inner is None or inner == outer:
         return
-    overrides = config.model_config.hf_overrides
-    if outer is not None and (
-        callable(overrides) or (hf is config.model_config.hf_config and "rope_theta" in overrides)
-    ):
-        config.set(f"{path}.rope_parameters", {**parameters.as_dict(), "rope_theta": outer}, "rope_theta is overridden")
-    else:
+    if outer is None:
         config.set(f"{path}.rope_theta", inner, "taken from rope_parameters")
+    else:
+        config.set(f"{path}.rope_parameters", {**parameters.as_dict(), "rope_theta": outer}, "rope_theta differs")
+        config.warn(f"{hf.label('rope_theta')} is {outer}; transformers would use the {inner} in rope_parameters")
 
 
 def _rope_type(scaling: HFConfig) -> str:

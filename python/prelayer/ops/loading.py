@@ -17,6 +17,7 @@ def _load(name: str) -> ctypes.CDLL:
     torch.ops.load_library(path)
     library = ctypes.CDLL(path)
     library.prelayer_set_stamp(ctypes.c_int64(STAMP))
+    library.prelayer_direct.restype = ctypes.c_void_p
     return library
 
 
@@ -40,8 +41,13 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
 if not (_FOLDER / "_ops_cpu.so").exists():
     raise ImportError(f"prelayer's native libraries are not built in {_FOLDER}; run `pip install .`")
 
-_load("_ops_cpu.so")
+_cpu = _load("_ops_cpu.so")
 _cuda = _load_cuda()
+
+
+def direct_addresses(name: str) -> tuple[int, int]:
+    """Of an op's direct entry on the CPU and on CUDA, or 0."""
+    return _cpu.prelayer_direct(name.encode()), 0 if isinstance(_cuda, str) else _cuda.prelayer_direct(name.encode())
 
 
 def why_no_cuda() -> str | None:

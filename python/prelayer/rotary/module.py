@@ -12,12 +12,13 @@ from prelayer._checks import bounded, show
 from prelayer.config.reader import read_config
 from prelayer.config.rotary import RotaryConfig
 from prelayer.config.rotary_spec import PAIRINGS, RotarySpec
+from prelayer.ops.direct import fastest
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
 
 _apply_rope = torch.ops.prelayer.apply_rope.default
-_apply_rope_ = torch.ops.prelayer.apply_rope_.default
-_apply_rope_qkv_ = torch.ops.prelayer.apply_rope_qkv_.default
+_apply_rope_ = fastest("apply_rope_")
+_apply_rope_qkv_ = fastest("apply_rope_qkv_")
 
 
 class Rotary(nn.Module):

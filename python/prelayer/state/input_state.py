@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from prelayer._checks import bounded, show
+from prelayer.ops.direct import fastest
 from prelayer.positions.layout import Layout
 from prelayer.positions.spans import MAX_DIMS
 from prelayer.state.admission import Admission, Place, mark_lasting, outside_graphs
@@ -16,7 +18,9 @@ from prelayer.state.faults import raise_from_op
 from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable, RowTable
 
-_prepare_inputs = torch.ops.prelayer.prepare_inputs.default
+_prepare_inputs = fastest("prepare_inputs")
+# Slicing costs more than launching, so the views of small steps are kept. A large step hides that time.
+_MAX_KEPT_VIEW = 1024
 
 
 class InputState(HoldsAddresses):
@@ -71,6 +75,7 @@ class InputState(HoldsAddresses):
         self.embeds = place.buffer(self.max_num_tokens, self.hidden_size, dtype=self.dtype)
         # The spare column keeps a full batch's view strided like any other, so one graph serves both.
         self.positions = place.buffer(self.num_dims, self.max_num_tokens + 1, dtype=position_dtype)
+        self._views: dict[int, tuple[Tensor, Tensor, torch.Size, torch.Size]] = {}
         mark_lasting(embedding_weight)
 
     @outside_graphs
@@ -169,7 +174,15 @@ class InputState(HoldsAddresses):
                 query_start_loc=query_start_loc,
                 num_computed_tokens=num_computed_tokens,
             )
-        return embeds[:n], positions[:, :n]
+        if out is not None or n > _MAX_KEPT_VIEW or is_compiling():
+            return embeds[:n], positions[:, :n]
+        views = self._views.get(n)
+        if views is None or views[0].shape != views[2] or views[1].shape != views[3]:  # a caller may reshape in place
+            embeds, positions = embeds[:n], positions[:, :n]
+            views = embeds, positions, embeds.shape, positions.shape
+            if type(embeds) is Tensor:  # not a tracer's stand-in
+                self._views[n] = views
+        return views[:2]
 
     @outside_graphs
     def check(self) -> None:

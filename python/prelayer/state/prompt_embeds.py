@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show
+from prelayer.ops.direct import fastest
 from prelayer.state.admission import Admission, Place, outside_graphs
 from prelayer.state.faults import raise_from_op
 from prelayer.state.rows import check_rows, checked_dtype, checked_mask, resident, span_of, unmasked_spans
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, RowTable
 
-_overlay_embeds = torch.ops.prelayer.overlay_embeds.default
+_overlay_embeds = fastest("overlay_embeds")
 
 
 class PromptEmbedsState(HoldsAddresses):
@@ -83,9 +84,9 @@ class PromptEmbedsState(HoldsAddresses):
         if not 0 <= num_reqs <= len(slots):
             raise ValueError(f"num_reqs is {num_reqs}, but idx_mapping has {len(slots)} entries")
         try:
-            _overlay_embeds(
-                inputs_embeds, self.row_table, slots[:num_reqs], starts[: num_reqs + 1], num_computed_tokens
-            )
+            if torch.compiler.is_compiling() or num_reqs != len(slots) or num_reqs + 1 != len(starts):
+                slots, starts = slots[:num_reqs], starts[: num_reqs + 1]
+            _overlay_embeds(inputs_embeds, self.row_table, slots, starts, num_computed_tokens, False)
         except (IndexError, RuntimeError) as error:
             raise_from_op(error, idx_mapping=slots, query_start_loc=starts, num_computed_tokens=num_computed_tokens)
 

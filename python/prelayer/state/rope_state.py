@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show, whole
+from prelayer.ops.direct import fastest
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
 from prelayer.positions.spans import MAX_DIMS
@@ -14,7 +15,7 @@ from prelayer.state.admission import Admission, Place, outside_graphs
 from prelayer.state.faults import raise_from_op
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable
 
-_prepare_positions = torch.ops.prelayer.prepare_positions.default
+_prepare_positions = fastest("prepare_positions")
 
 
 @runtime_checkable
@@ -89,6 +90,7 @@ class RopeState(HoldsAddresses):
                 num_computed_tokens,
                 prefill_lens,
                 self.max_num_tokens,
+                False,
             )
         except (IndexError, RuntimeError) as error:
             raise_from_op(

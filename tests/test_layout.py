@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from prelayer import Layout
+from prelayer import Layout, build_layout
 from strategies import dense_positions
 from support import P_DELTA, P, read_cases, reference_positions
 
@@ -67,6 +67,20 @@ def test_after_text_shifts_every_axis():
     assert layout.delta == -3
 
 
+@given(dims=st.integers(1, 8), shift=st.sampled_from([0, 0.1]), delta=st.integers(-3, 3), data=st.data())
+def test_after_text_moves_any_values(dims, shift, delta, data):
+    positions, count = data.draw(dense_positions(dims)) + shift, data.draw(st.integers(0, 40))
+    moved = torch.cat([torch.arange(count).expand(dims, count), positions + count], dim=1)
+    assert Layout.from_dense(positions, delta).after_text(count) == Layout.from_dense(moved, delta)
+
+
+@given(dims=st.integers(1, 4), shift=st.sampled_from([0.5, -7.25, 1 - 2**-24, 1 - 2**-21]), data=st.data())
+def test_truncated_cuts_each_rounded_value(dims, shift, data):
+    positions = data.draw(dense_positions(dims)) + shift
+    layout = Layout.from_dense(reference_positions(positions, shift, 0, positions.size(1) + 40), shift)
+    assert torch.equal(layout.truncated().dense(), layout.dense().long())
+
+
 def test_truncated_cuts_the_prompt_and_what_follows():
     layout = Layout.from_dense([[0, 0, 0, 0, 0.75, 1.75]])
     assert layout.dense(4, 8).tolist() == [[0.75, 1.75, 2.75, 3.75]]
@@ -103,6 +117,17 @@ def test_pickles_of_format_1_stay_readable():
 def test_a_damaged_pickle_is_refused(index, word):
     with pytest.raises(ValueError, match="damaged"):
         pickle.loads(stored([*FORMAT_1[:index], word, *FORMAT_1[index + 1 :]]))
+
+
+@pytest.mark.parametrize(
+    "index, value",
+    [(3, 7.0), (5, ("spiral", 3)), (5, ("audio_merged", 2)), (6, (("audio", 0, 5, 0, 0, 0, 1.0, 1, 0),))],
+    ids=["delta", "rule", "axes", "item"],
+)
+def test_a_damaged_recipe_is_refused(index, value):
+    load, fields = build_layout({"model_type": "qwen3_omni_moe"}, [0, 151646], audio_seqlens=[8]).__reduce__()
+    with pytest.raises(ValueError, match="damaged"):
+        load(*fields[:index], value, *fields[index + 1 :])
 
 
 def test_a_pickle_from_the_future_is_refused():

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "span_reader.h"
+
 namespace prelayer::host {
 namespace {
 
@@ -128,12 +130,33 @@ SpanWriter compress(const T* values, int num_dims, int32_t num_tokens, int32_t d
 template SpanWriter compress(const int64_t*, int, int32_t, int32_t);
 template SpanWriter compress(const float*, int, int32_t, int32_t);
 
-void expand(const SpanList& spans, int num_dims, int64_t start, int64_t stop, const Matrix& out) {
-  for (int64_t index = start; index < stop; ++index) {
-    spans.visit(index, num_dims,
-                [&](int axis, Position p) { store_position(out.at(axis, index - start), out.dtype, p); });
+template <typename T>
+void expand(const SpanList& spans, int num_dims, int64_t start, int64_t stop, T* out, int64_t row_stride) {
+  for (int axis = 0; axis < num_dims; ++axis) {
+    T* to = out + axis * row_stride;
+    const auto write_line = [&to](Position position, int64_t step, int64_t count) {
+      for (int64_t i = 0; i < count; ++i, position.offset += step) {
+        if constexpr (std::is_same_v<T, float>) {
+          to[i] = position.as_float();
+        } else {
+          to[i] = position.as_int();
+        }
+      }
+      to += count;
+    };
+    for_each_span(spans, num_dims, start, stop, [&](const Span& span, int64_t k, int64_t last) {
+      for (int64_t count; k < last; k += count) {
+        count = span.raw ? 1 : std::min(last - k, span.shape.width - k % span.shape.width);
+        write_line(span.at(k, axis), span.shape.column_step[axis], count);
+      }
+    });
+    const int64_t text = std::max<int64_t>(start, spans.end);
+    if (text < stop) write_line({spans.delta, text, spans.fractional != 0}, 1, stop - text);
   }
 }
+
+template void expand(const SpanList&, int, int64_t, int64_t, int64_t*, int64_t);
+template void expand(const SpanList&, int, int64_t, int64_t, float*, int64_t);
 
 bool is_well_formed(const SpanList& spans, int num_dims, int64_t num_words) {
   const int64_t count = spans.num_spans, pool_start = count * (2 + num_dims);

@@ -10,8 +10,9 @@ namespace prelayer::host {
 template <typename T>
 SpanWriter compress(const T* dense, int num_dims, int32_t num_tokens, int32_t delta);
 
-// Fills `out` with the positions of the tokens from `start` up to `stop`.
-void expand(const SpanList& spans, int num_dims, int64_t start, int64_t stop, const Matrix& out);
+// Fills `out`, whose axes lie `row_stride` elements apart, with the tokens from `start` up to `stop`.
+template <typename T>
+void expand(const SpanList& spans, int num_dims, int64_t start, int64_t stop, T* out, int64_t row_stride);
 
 // Whether no token can lead a reader outside the `num_words` words. For spans that come from a file.
 bool is_well_formed(const SpanList& spans, int num_dims, int64_t num_words);

@@ -17,6 +17,12 @@ struct Shape {
   Axes row_step{};
 };
 
+inline Shape text_shape() {
+  Shape shape;
+  shape.column_step.fill(1);
+  return shape;
+}
+
 class SpanWriter {
  public:
   explicit SpanWriter(int num_dims) : num_dims_(num_dims) {}
@@ -24,7 +30,8 @@ class SpanWriter {
   int32_t num_spans() const { return static_cast<int32_t>(starts_.size()); }
   int32_t num_tokens() const { return num_tokens_; }
 
-  void add_grid(int32_t length, const Axes& base, const Shape& shape) {
+  void add_grid(int32_t length, const Axes& base, Shape shape) {
+    for (int axis = num_dims_; axis < kMaxDims; ++axis) shape.column_step[axis] = shape.row_step[axis] = 0;
     const auto key = std::make_tuple(shape.width, shape.column_step, shape.row_step);
     const auto [known, is_new] = shapes_.try_emplace(key, static_cast<int32_t>(pool_.size()));
     if (is_new) {

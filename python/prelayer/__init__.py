@@ -4,7 +4,11 @@ from prelayer import ops
 from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
+from prelayer.positions.families import known_families, register_family
+from prelayer.positions.family import Family
 from prelayer.positions.layout import Layout
+from prelayer.positions.media import Media
 from prelayer.state.faults import BatchError
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState
@@ -12,14 +16,22 @@ from prelayer.state.rope_state import RopeState, SupportsMRoPE, get_rope_state
 
 __all__ = [
     "BatchError",
+    "Family",
     "InputState",
     "Layout",
+    "Media",
     "PromptEmbedsState",
     "RopeState",
     "SupportsMRoPE",
     "__version__",
+    "build_layout",
     "get_rope_state",
+    "known_families",
     "load_embeds",
     "load_soft_prompt",
     "ops",
+    "place_media",
+    "position_ids",
+    "register_family",
+    "sequence_boundaries",
 ]

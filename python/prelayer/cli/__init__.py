@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from prelayer._version import __version__
-from prelayer.cli import generate, info
+from prelayer.cli import check, generate, info, show
 from prelayer.cli.terminal import describe, note
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
     parser.add_argument("--version", action="version", version=f"prelayer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, info):
+    for command in (generate, show, check, info):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +12,12 @@ from torch import Tensor
 from prelayer import _host
 from prelayer._checks import INT32_MAX, bounded
 from prelayer.positions.dense import checked_delta, checked_positions
-from prelayer.positions.spans import MAX_DIMS, Spans, compress, expand
+from prelayer.positions.items import Item, Rule
+from prelayer.positions.rules import UNSHIFTABLE, lay_out
+from prelayer.positions.spans import MAX_DIMS, Spans, compress, expand, from_word
 
-_PICKLE_VERSION = 1
+Recipe = tuple[Rule, tuple[Item, ...]]
+
 _TEXT = Spans(False, 0, 0, 0, b"")
 
 
@@ -21,33 +25,40 @@ class Layout:
     """The position of every token of a prompt, and of all that follow it, on each axis.
 
     Its size grows with the number of media items, not of tokens. It is immutable, picklable, and equal to
-    any layout with the same values. Make one with `text` or `from_dense`.
+    any layout with the same values. Make one with `build_layout`, `place_media`, `text` or `from_dense`.
     """
 
-    __slots__ = ("_spans", "delta", "num_dims", "num_tokens")
+    __slots__ = ("_recipe", "_spans", "delta", "num_dims", "num_tokens")
 
     num_dims: int
     num_tokens: int
     delta: int | float  # a generated token at index n is at n + delta
     _spans: Spans
+    _recipe: Recipe | None  # how to build it again, where `after_text` cannot tell from the spans
 
     def __init__(self) -> None:
-        raise TypeError("make a Layout with Layout.text or Layout.from_dense")
+        raise TypeError("make a Layout with build_layout, place_media, Layout.text or Layout.from_dense")
 
     @classmethod
-    def _of(cls, num_dims: int, num_tokens: int, delta: int | float, spans: Spans) -> Layout:
+    def _of(cls, num_dims: int, num_tokens: int, spans: Spans, recipe: Recipe | None = None) -> Layout:
         layout = object.__new__(cls)
         assign = object.__setattr__
         assign(layout, "num_dims", num_dims)
         assign(layout, "num_tokens", num_tokens)
-        assign(layout, "delta", delta)
+        assign(layout, "delta", from_word(spans.delta, spans.fractional))
         assign(layout, "_spans", spans)
+        assign(layout, "_recipe", recipe)
         return layout
+
+    @classmethod
+    def _built(cls, rule: Rule, num_tokens: int, items: Sequence[Item]) -> Layout:
+        recipe = (rule, tuple(items)) if rule.name in UNSHIFTABLE else None
+        return cls._of(rule.num_dims, num_tokens, lay_out(rule, num_tokens, items), recipe)
 
     @classmethod
     def text(cls, num_tokens: int, num_dims: int = 3) -> Layout:
         """Token i is at i on every axis."""
-        return cls._of(bounded("num_dims", num_dims, 1, MAX_DIMS), bounded("num_tokens", num_tokens, 0), 0, _TEXT)
+        return cls._of(bounded("num_dims", num_dims, 1, MAX_DIMS), bounded("num_tokens", num_tokens, 0), _TEXT)
 
     @classmethod
     def from_dense(cls, positions: Any, delta: Any = None) -> Layout:
@@ -57,7 +68,7 @@ class Layout:
         if delta is None:
             delta = dense.max() + 1 - num_tokens if num_tokens else 0
         delta = checked_delta(delta, dense.is_floating_point())
-        return cls._of(num_dims, num_tokens, delta, compress(dense, delta))
+        return cls._of(num_dims, num_tokens, compress(dense, delta))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,16 +86,37 @@ class Layout:
         return expand(self._spans, self.num_dims, bounded("start", start, 0, stop), stop)
 
     def after_text(self, num_tokens: int) -> Layout:
-        """This prompt behind `num_tokens` text or virtual tokens."""
-        count = bounded("num_tokens", num_tokens, 0, INT32_MAX - self.num_tokens)
-        text = torch.arange(count, dtype=self.dtype, device="cpu").expand(self.num_dims, count)
-        return Layout.from_dense(torch.cat([text, self.dense() + count], dim=1), self.delta)
+        """This prompt as if it were built behind `num_tokens` text or virtual tokens.
+
+        A layout from `from_dense` or `truncated` has no family to ask, so every axis moves by `num_tokens`.
+        """
+        spans, stop = self._spans, self._stop
+        count = bounded("num_tokens", num_tokens, 0, INT32_MAX - stop)
+        if count == 0:
+            return self
+        if self._recipe is not None:
+            rule, items = self._recipe
+            moved = [item._replace(offset=item.offset + count) for item in items]
+            return Layout._built(rule, self.num_tokens + count, moved)
+        if spans.fractional:  # each sum is rounded by itself, so the spans may fall differently
+            text = torch.arange(count, dtype=self.dtype, device="cpu").expand(self.num_dims, count)
+            dense = checked_positions(torch.cat([text, self.dense(0, stop) + count], dim=1))
+            return Layout._of(self.num_dims, self.num_tokens + count, compress(dense, self.delta))
+        if spans.end < stop and (last := stop - 1 + spans.delta + count) > INT32_MAX:
+            raise ValueError(f"num_tokens is {count}, so position {last} would overflow int32")
+        return Layout._of(self.num_dims, self.num_tokens + count, Spans(*_host.shift(spans, self.num_dims, count)))
 
     def truncated(self) -> Layout:
         """Fractional positions cut to whole ones."""
         if not self._spans.fractional:
             return self
-        return Layout.from_dense(self.dense().long(), math.floor(self.delta))
+        spans = _host.truncate(self._spans, self.num_dims, self._stop, math.floor(self.delta))
+        return Layout._of(self.num_dims, self.num_tokens, Spans(*spans))
+
+    @property
+    def _stop(self) -> int:
+        """The end of the prompt or, if they reach further, of the spans."""
+        return max(self.num_tokens, self._spans.end)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -114,15 +146,32 @@ class Layout:
         raise AttributeError(f"a Layout is immutable; cannot delete {name}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_PICKLE_VERSION, self.num_dims, self.num_tokens, self.delta, tuple(self._spans))
+        fields = self.num_dims, self.num_tokens, self.delta, tuple(self._spans)
+        if self._recipe is None:
+            return _unpickle, (1, *fields)
+        rule, items = self._recipe
+        return _unpickle, (2, *fields, tuple(rule), tuple(map(tuple, items)))
 
 
 def _unpickle(version: int, *fields: Any) -> Layout:
-    """Stored pickles name this function: it keeps its name, its module and every version it has read."""
-    if version != _PICKLE_VERSION:
+    """Stored pickles name this function: it keeps its name, its module and every version it has read.
+
+    Format 2 is format 1 followed by a recipe.
+    """
+    if version not in (1, 2):
         raise ValueError(f"this Layout was pickled in format {version}, which needs a newer prelayer")
-    num_dims, num_tokens, delta, encoded = fields
+    num_dims, num_tokens, delta, encoded = fields[:4]
+    num_dims, num_tokens = bounded("num_dims", num_dims, 1, MAX_DIMS), bounded("num_tokens", num_tokens, 0)
     spans = Spans(*encoded)
-    if not _host.is_well_formed(spans, bounded("num_dims", num_dims, 1, MAX_DIMS)):
+    if not _host.is_well_formed(spans, num_dims):
         raise ValueError("this pickled Layout is damaged: its spans point outside their data")
-    return Layout._of(num_dims, bounded("num_tokens", num_tokens, 0), delta, spans)
+    if delta != from_word(spans.delta, spans.fractional):
+        raise ValueError(f"this pickled Layout is damaged: its delta, {delta}, is not that of its spans")
+    if version == 1:
+        return Layout._of(num_dims, num_tokens, spans)
+    rule, items = Rule(*fields[4]), tuple(Item(*item) for item in fields[5])
+    edges = [0, *(edge for item in items for edge in (item.offset, item.stop)), num_tokens]
+    fits = (rule.num_dims, rule.fractional) == (num_dims, spans.fractional) and edges == sorted(edges)
+    if rule.name not in UNSHIFTABLE or not fits:
+        raise ValueError(f"this pickled Layout is damaged: its media or its rule, {rule.name!r}, do not fit its spans")
+    return Layout._of(num_dims, num_tokens, spans, (rule, items))

@@ -1,5 +1,7 @@
 """Position spans as the kernels read them. csrc/span.h draws the encoding."""
 
+import array
+import itertools
 import struct
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from prelayer import _host
 
 MAX_DIMS = 8
+ONE_ROW = 2**31 - 1  # the width of text
 
 
 class Spans(NamedTuple):
@@ -38,5 +41,14 @@ def compress(dense: Tensor, delta: int | float) -> Spans:
 def expand(spans: Spans, num_dims: int, start: int, stop: int) -> Tensor:
     dtype = torch.float32 if spans.fractional else torch.int64
     dense = torch.empty(num_dims, stop - start, dtype=dtype, device="cpu")
-    _host.expand(spans, num_dims, start, stop, dense.data_ptr())
+    _host.expand(spans, num_dims, start, stop, dense.data_ptr(), stop - start)
     return dense
+
+
+def extents(spans: Spans, num_dims: int) -> list[tuple[int, int, int]]:
+    """(start, stop, width) of each stored span. A raw span has width 0."""
+    words, count = array.array("i", spans.words), spans.num_spans
+    pool = count * (2 + num_dims)
+    widths = [words[pool + shape] for shape in words[count : pool : 1 + num_dims]]
+    edges = itertools.pairwise([*words[:count], spans.end])
+    return [(start, stop, width) for (start, stop), width in zip(edges, widths, strict=True)]

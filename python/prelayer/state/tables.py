@@ -7,20 +7,17 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from prelayer import _host
 from prelayer._checks import INT32_MAX, show, whole
-from prelayer.ops.loading import STAMP
 from prelayer.positions.layout import Layout
+from prelayer.positions.table import DELTA_WORD, ENTRY_SIZE, pack_entry, pack_header
 from prelayer.state.admission import Admission, Place
 from prelayer.state.faults import raise_marked
 
 MAX_SIZE = 2**30  # of slots, tokens in a step, or columns
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int64: 4}
-_HEADER = struct.Struct("=iiiiq")  # faults, width, dtype, max_model_len, stamp
 _ROW_SPAN = struct.Struct("=iiQq")
 _ROW_ENTRY = struct.Struct("=8xiiQ")  # faults, later spans, end, their address; the first span follows
-_POSITION_ENTRY = struct.Struct("=4xiiiiiQ")  # faults, tokens, fractional, spans, end, delta, address
-_DELTA_WORD = 5
 
 
 class RowSpan(NamedTuple):
@@ -48,7 +45,7 @@ class Table:
         self._entry_size = entry_size
         self._held: dict[int, Any] = {}
         admission = Admission(place)
-        admission.write(self.tensor.data_ptr(), _HEADER.pack(0, width, _DTYPE_CODES[dtype], max_model_len, STAMP))
+        admission.write(self.tensor.data_ptr(), pack_header(width, dtype, max_model_len))
         admission.commit()
 
     def checked_slot(self, name: str, value: Any) -> int:
@@ -90,12 +87,12 @@ class PositionTable(Table):
         self, place: Place, num_slots: int, num_dims: int, fractional: bool, max_model_len: int = INT32_MAX
     ) -> None:
         dtype = torch.float32 if fractional else torch.int64
-        super().__init__(place, num_slots, _POSITION_ENTRY.size, num_dims, dtype, max_model_len)
+        super().__init__(place, num_slots, ENTRY_SIZE, num_dims, dtype, max_model_len)
         self._num_dims = num_dims
         self._fractional = fractional
 
     def deltas(self) -> Tensor:
-        return self.tensor[1:, _DELTA_WORD]
+        return self.tensor[1:, DELTA_WORD]
 
     def layouts(self) -> dict[int, Layout]:
         return {slot: layout for slot, (layout, _) in self._held.items()}
@@ -113,16 +110,15 @@ class PositionTable(Table):
             layout = _as_whole(layout)
         spans = layout._spans
         words = admission.upload(spans.words) if spans.words else None
-        entry = _POSITION_ENTRY.pack(layout.num_tokens, *spans[:4], 0 if words is None else words.data_ptr())
+        entry = pack_entry(layout.num_tokens, spans, 0 if words is None else words.data_ptr())
         self._set(admission, slot, entry, (layout, words))
 
 
 def _as_whole(layout: Layout) -> Layout:
-    values = layout.dense(0, max(layout.num_tokens, layout._spans.end) + 1)
-    fractions = values[values != values.trunc()]
-    if len(fractions):
+    fraction = _host.first_fraction(layout._spans, layout.num_dims, layout._stop + 1)
+    if fraction is not None:
         raise ValueError(
-            f"layout has fractional positions, such as {fractions[0].item()}, which an integer buffer cannot "
+            f"layout has fractional positions, such as {fraction}, which an integer buffer cannot "
             "hold: pass layout.truncated(), or use an InputState with position_dtype=torch.float32"
         )
     return layout.truncated()

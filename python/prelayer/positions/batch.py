@@ -1,0 +1,81 @@
+"""Expands the spans of a padded or packed batch into a dense tensor."""
+
+import array
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prelayer import _host
+from prelayer._checks import INT32_MAX
+from prelayer.positions.source import Prompt
+from prelayer.positions.spans import ONE_ROW, Spans, to_word
+from prelayer.positions.table import ENTRY_SIZE, pack_entry, pack_header
+
+_prepare_positions = torch.ops.prelayer.prepare_positions.default
+
+
+class Stretch(NamedTuple):
+    """Neighbouring columns of the output, which show a layout from its token `first` on."""
+
+    spans: Spans
+    first: int
+    length: int
+
+
+def stretches_of(prompts: list[Prompt], spans: list[Spans], padding: Spans, num_columns: int) -> list[Stretch]:
+    """Covers the flattened batch from end to end."""
+    stretches, column = [], 0
+    for (_, _, pieces), own in zip(prompts, spans, strict=True):
+        first = 0
+        for start, stop in pieces:
+            if start > column:
+                stretches.append(Stretch(padding, 0, start - column))
+            stretches.append(Stretch(own, first, stop - start))
+            first, column = first + stop - start, stop
+    if column < num_columns:
+        stretches.append(Stretch(padding, 0, num_columns - column))
+    return stretches
+
+
+def constant(value: int, num_dims: int, fractional: bool) -> Spans:
+    """One span that puts every token at `value`."""
+    base = to_word(float(value) if fractional else value)
+    words = array.array("i", [0, 0, *[base] * num_dims, ONE_ROW, *[0] * (2 * num_dims)])
+    return Spans(fractional, 1, INT32_MAX, 0, words.tobytes())
+
+
+def fill_on_host(out: Tensor, stretches: list[Stretch]) -> None:
+    """`out` is [dims, columns] on the CPU. Row by row of a grid, this is several times faster than the op."""
+    address, size, (num_dims, num_columns) = out.data_ptr(), out.element_size(), out.shape
+    for spans, first, count in stretches:
+        _host.expand(spans, num_dims, first, first + count, address, num_columns)
+        address += count * size
+
+
+def fill_on_device(out: Tensor, stretches: list[Stretch]) -> None:
+    """One upload and one launch. Each stretch is a request, in a table that lasts for this call:
+
+    | header, an entry per stretch | idx_mapping | query_start_loc | num_computed_tokens | span words |
+    """
+    count = len(stretches)
+    if count == 0:
+        return
+    starts = itertools.accumulate((stretch.length for stretch in stretches), initial=0)
+    batch = array.array("i", [*range(count), *starts, *(stretch.first for stretch in stretches)]).tobytes()
+    table_size = (1 + count) * ENTRY_SIZE
+    size, offsets = table_size + len(batch), {}
+    for stretch in stretches:
+        if stretch.spans.words not in offsets:
+            offsets[stretch.spans.words] = size
+            size += len(stretch.spans.words)
+
+    buffer = torch.empty(size // 4, dtype=torch.int32, device=out.device)
+    address = buffer.data_ptr()
+    table = [pack_entry(0, spans, address + offsets[spans.words]) for spans, _, _ in stretches]
+    data = bytearray().join([pack_header(len(out), out.dtype, INT32_MAX), *table, batch, *offsets])
+    buffer.copy_(torch.frombuffer(data, dtype=torch.int32))
+    sizes = [table_size // 4, count, count + 1, count]
+    rows, *ragged, _ = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
+    _prepare_positions(out, rows.view(1 + count, -1), *ragged)

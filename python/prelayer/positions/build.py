@@ -1,0 +1,170 @@
+"""Positions from a config and a prompt, with no model."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import bounded, show
+from prelayer.ops.loading import why_no_cuda
+from prelayer.positions.arrays import token_table
+from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
+from prelayer.positions.finders import find_items
+from prelayer.positions.items import Item, Rule
+from prelayer.positions.layout import Layout
+from prelayer.positions.media import Media, checked_grid, checked_seconds, measured
+from prelayer.positions.model import Model, model_of
+from prelayer.positions.rules import lay_out
+from prelayer.positions.source import Prompt, Source, find_prompts
+from prelayer.positions.spans import Spans, from_word
+
+_TEXT = Rule("grid", 1)
+_CPU = torch.device("cpu")
+
+
+def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layout:
+    """The positions of one prompt.
+
+    Args:
+        config: A transformers config, a dict, the path of a config.json or its folder.
+        input_ids: [n] or [1, n]. Padding, as an `attention_mask` marks it, is left out.
+        processor_outputs: Grids, intervals and the like, under the processor's names. Others are ignored.
+    """
+    ids = _checked_ids(input_ids)
+    prompts = find_prompts(ids, processor_outputs.get("attention_mask"), _cuts(processor_outputs))
+    if len(ids) != 1 or len(prompts) > 1:
+        raise ValueError(
+            f"build_layout takes one prompt, but input_ids of shape {list(ids.shape)} holds "
+            f"{max(len(ids), len(prompts))}; position_ids takes a batch"
+        )
+    prompts = prompts or [(0, 0, [])]
+    model, (items,) = _read(config, ids, prompts, processor_outputs)
+    return Layout._built(_TEXT if model is None else model.rule, prompts[0][1], items)
+
+
+def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> Layout:
+    """The positions of `num_tokens` tokens that are text except under `media`, which may come in any order.
+
+    It needs no token ids, and so covers only the families whose media are plain grids.
+    """
+    num_tokens = bounded("num_tokens", num_tokens, 0)
+    if type(media) is not list:
+        if isinstance(media, Media | str) or not isinstance(media, Iterable):
+            raise TypeError(f"media must be a list of Media, got {show(media)}")
+        media = list(media)
+    model = model_of(config, bool(media), plain=True)
+    items = []
+    for number, given in enumerate(media):
+        if not isinstance(given, Media):
+            raise TypeError(f"media[{number}] must be a Media, got {show(given)}")
+        kind, offset, grid, seconds = given
+        if kind != "image" and kind != "video":
+            raise ValueError(f"the kind of media[{number}] must be 'image' or 'video', got {show(kind)}")
+        if type(offset) is not int or not 0 <= offset < num_tokens:
+            offset = bounded(f"the offset of {kind} {number}, in {num_tokens} tokens,", offset, 0, num_tokens - 1)
+        grid, seconds = checked_grid(kind, number, grid), checked_seconds(kind, number, seconds)
+        if model is not None:
+            items.append(_fitted(model, measured(model, kind, number, offset, grid, seconds), num_tokens))
+    if len(items) > 1:
+        items.sort(key=lambda item: item.offset)
+        for first, second in itertools.pairwise(items):
+            if first.stop > second.offset:
+                raise ValueError(
+                    f"{first.kind} {first.number} needs {first.length} tokens at offset {first.offset}, but "
+                    f"{second.kind} {second.number} starts {second.offset - first.offset} later, at {second.offset}"
+                )
+    return Layout._built(_TEXT if model is None else model.rule, num_tokens, items)
+
+
+def position_ids(
+    config: Any,
+    input_ids: Any,
+    attention_mask: Any = None,
+    *,
+    cu_seqlens: Any = None,
+    index_row: bool = False,
+    **processor_outputs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Positions [dims, B, L] and deltas [B, 1] of a batch, on the device of `input_ids`, like `get_rope_index`.
+
+    Args:
+        attention_mask: [B, L]. 0 is padding. Where one positive number gives way to another, a packed prompt starts.
+        cu_seqlens: The boundaries of packed prompts, counted in real tokens: [0, 10, 13].
+        index_row: Put each token's index in its prompt before the other axes, giving [1 + dims, B, L].
+    """
+    if not isinstance(index_row, bool):
+        raise TypeError(f"index_row must be True or False, got {show(index_row)}")
+    ids = _checked_ids(input_ids)
+    prompts = find_prompts(ids, attention_mask, _cuts(processor_outputs) if cu_seqlens is None else cu_seqlens)
+    model, found = _read(config, ids, prompts, processor_outputs)
+    rule = _TEXT if model is None else model.rule
+    spans = [lay_out(rule, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
+
+    device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
+    on_gpu = device.type == "cuda" and why_no_cuda() is None
+    fill = fill_on_device if on_gpu else fill_on_host
+    fractional, (rows, length) = rule.fractional, ids.shape
+    dtype = torch.float32 if fractional else torch.int64
+    out = torch.empty(index_row + rule.num_dims, rows * length, dtype=dtype, device=device if on_gpu else _CPU)
+    padding = constant(_padding(model, found), rule.num_dims, fractional)
+    fill(out[1:] if index_row else out, stretches_of(prompts, spans, padding, rows * length))
+    if index_row:
+        text = [Spans(fractional, 0, 0, 0, b"")] * len(prompts)
+        fill(out[:1], stretches_of(prompts, text, constant(0, 1, fractional), rows * length))
+
+    deltas: list[int | float] = [0] * rows
+    for (row, _, _), own in zip(prompts, spans, strict=True):
+        deltas[row] = from_word(own.delta, fractional)
+    positions = out.view(index_row + rule.num_dims, rows, length).to(device)
+    return positions, torch.tensor(deltas, dtype=dtype, device=device).view(rows, 1)
+
+
+def sequence_boundaries(attention_mask: Any) -> Tensor:
+    """Where the prompts of a padded or packed batch start and end, counted in real tokens: int32 `cu_seqlens`."""
+    mask = token_table("attention_mask", attention_mask)
+    counts = (count for _, count, _ in find_prompts(mask, mask, None))
+    device = attention_mask.device if isinstance(attention_mask, Tensor) else _CPU
+    return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+
+
+def _checked_ids(input_ids: Any) -> Tensor:
+    if input_ids is None:
+        raise TypeError("input_ids is None; place_media gives the positions of a prompt that has no token ids")
+    return token_table("input_ids", input_ids)
+
+
+def _cuts(outputs: Mapping[str, Any]) -> Any:
+    return outputs.get("cu_seqlens", outputs.get("cu_seq_lens_q"))
+
+
+def _read(
+    config: Any, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]
+) -> tuple[Model | None, list[list[Item]]]:
+    has_media = outputs.get("image_grid_thw") is not None or outputs.get("video_grid_thw") is not None
+    model = model_of(config, has_media, outputs.get("downsample_mode"))
+    return model, [[] for _ in prompts] if model is None else find_items(Source(model, ids, outputs), prompts)
+
+
+def _fitted(model: Model, item: Item, num_tokens: int) -> Item:
+    if item.frames > 1 and item.kind == "video" and model.family.video in ("frames", "image_frames"):
+        raise ValueError(
+            f"video {item.number} has {item.frames} frames, but {model.model_type} puts text between frames: give "
+            "each frame as a Media of its own, with t = 1"
+        )
+    if item.stop > num_tokens:
+        raise ValueError(
+            f"{item.kind} {item.number} needs {item.length} tokens, but the prompt of {num_tokens} has "
+            f"{num_tokens - item.offset} at offset {item.offset}"
+        )
+    return item
+
+
+def _padding(model: Model | None, found: list[list[Item]]) -> int:
+    """As transformers has it, whose Omni models pad with 1 in a batch that has no grid."""
+    if model is None:
+        return 0
+    if model.has_audio and not any(item.frames for items in found for item in items):
+        return 1
+    return model.family.padding

@@ -1,0 +1,44 @@
+"""What the rules work from: a prompt's media, measured in tokens, and a few numbers of the config."""
+
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    """Pickles hold these fields in this order."""
+
+    name: str
+    num_dims: int
+    rate: float = 1.0  # positions in a second
+    chunk: int = 0  # positions after which video and its sound take turns
+
+    @property
+    def fractional(self) -> bool:
+        return self.name == "audio_merged"
+
+    @property
+    def axis_names(self) -> list[str]:
+        if self.name == "indexed":
+            return ["index"] * (self.num_dims - 3) + ["column", "row", "image"]
+        return {1: ["position"], 2: ["row", "column"], 3: ["time", "height", "width"]}[self.num_dims]
+
+
+class Item(NamedTuple):
+    """Pickles hold these fields in this order."""
+
+    kind: str  # "image", "video" or "audio"; "slice" of a canvas; "target" that is yet to be generated
+    number: int  # among those of its kind in the call
+    offset: int  # of its first token
+    frames: int = 0
+    height: int = 0
+    width: int = 0  # a row's newline included
+    seconds: float = 1.0  # from one frame to the next
+    audio: int = 0  # tokens of sound
+    closing: int = 0  # markers that directly follow it on a canvas
+
+    @property
+    def length(self) -> int:
+        return self.frames * self.height * self.width + self.audio
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.frames * self.height * self.width + self.audio

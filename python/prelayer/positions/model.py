@@ -1,0 +1,145 @@
+"""The part of a model's config that decides its positions."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from prelayer._checks import bounded, show
+from prelayer.config.reader import read_config
+from prelayer.positions.families import known_families
+from prelayer.positions.family import Family
+from prelayer.positions.items import Rule
+from prelayer.positions.spans import MAX_DIMS
+
+_FAMILIES = known_families()
+_VISION = ("spatial_merge_size", "temporal_merge_size", "tokens_per_second", "patch_size", "temporal_patch_size")
+SECTION_OF = dict.fromkeys(_VISION, "vision_config") | {"n_window": "audio_config"}
+
+
+class Model:
+    """A config's fields over its family's defaults. Each is checked when it is read."""
+
+    __slots__ = ("family", "fields", "merge", "model_type", "rule")
+
+    def __init__(self, model_type: str, family: Family, fields: Mapping[str, Any], downsample_mode: Any) -> None:
+        self.model_type, self.family = model_type, family
+        self.fields = fields if fields.get("thinker_config") is None else _section(fields, "thinker_config")
+        name = family.rule
+        if name == "canvas":
+            mode = self.get("downsample_mode") if downsample_mode is None else downsample_mode
+            if mode not in ("4x", "16x"):
+                raise ValueError(f"downsample_mode must be '4x' or '16x', got {show(mode)}")
+            self.merge = 2 if mode == "4x" else 4
+        else:
+            self.merge = 1 if name in ("page", "targets") else self.size("spatial_merge_size")
+
+        if name == "grid":
+            rate = self.number("tokens_per_second") if family.video == "timed" else 1.0
+            self.rule = Rule("diagonal" if family.video == "diagonal" else name, 3, rate)
+        elif name == "indexed":
+            self.rule = Rule(name, self._num_sections())
+        elif name == "audio_chunks":
+            rate = self.number("position_id_per_seconds")
+            chunk = int(min(rate * self.number("seconds_per_chunk"), 2.0**62))
+            self.rule = Rule(name, 3, rate, bounded("config's position_id_per_seconds * seconds_per_chunk", chunk, 1))
+        elif name == "audio_merged":
+            self.rule = Rule(name, 3, self.number("position_id_per_seconds"))
+        else:
+            self.rule = Rule("grid", 2) if name == "page" else Rule(name, 3)
+
+    @property
+    def has_audio(self) -> bool:
+        return self.family.rule in ("audio_chunks", "audio_merged")
+
+    def get(self, name: str) -> Any:
+        section = SECTION_OF.get(name)
+        value = (self.fields if section is None else _section(self.fields, section)).get(name)
+        return self.family.defaults.get(name) if value is None else value
+
+    def size(self, name: str) -> int:
+        value = self.get(name)
+        return value if type(value) is int and 0 < value < 2**31 else bounded(f"config's {name}", value, 1)
+
+    def number(self, name: str) -> float:
+        value = self.get(name)
+        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+            raise TypeError(f"config's {name} must be a number, got {show(value)}")
+        if not 0 < float(value) < math.inf:
+            raise ValueError(f"config's {name} must be positive and finite, got {value}")
+        return float(value)
+
+    def token_id(self, name: str) -> int | None:
+        value = self.fields.get(name)
+        if value is None:  # Qwen2.5-Omni saves image_token_id as image_token_index
+            value = self.fields.get(name.removesuffix("_id") + "_index")
+        if value is None:
+            value = self.family.defaults.get(name)
+        return None if value is None else bounded(f"config's {name}", value, -(2**63), 2**63 - 1)
+
+    def audio_tokens(self, num_frames: int) -> int:
+        """How many tokens that many mel frames become."""
+        if self.family.rule == "audio_chunks":
+            return (num_frames + 1) // 4
+        windows, rest = divmod(num_frames, 2 * self.size("n_window"))
+        return 13 * windows + (rest + 7) // 8
+
+    def _num_sections(self) -> int:
+        sections = _mrope_section(self.fields) or self.family.defaults.get("mrope_section")
+        if not isinstance(sections, list | tuple) or not 3 <= len(sections) <= MAX_DIMS:
+            raise ValueError(
+                f"{self.model_type} has an axis for each entry of the config's mrope_section, which must have 3 to "
+                f"{MAX_DIMS}, got {show(sections)}"
+            )
+        return len(sections)
+
+
+def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain: bool = False) -> Model | None:
+    """None for a model with 1-D positions. `plain` refuses the families that `place_media` does not cover."""
+    fields = read_config(config)
+    model_type = fields.get("model_type") or ""
+    if not isinstance(model_type, str):
+        raise TypeError(f"config's model_type must be a string, got {show(model_type)}")
+    family = _FAMILIES.get(model_type)
+    if family is not None:
+        if plain and family.rule not in ("grid", "page"):
+            raise ValueError(
+                f"place_media covers families whose media are plain grids, and those of {model_type} are not (its "
+                f"rule is {family.rule!r}): use build_layout, with the token ids"
+            )
+        return Model(model_type, family, fields, downsample_mode)
+    if model_type.endswith("_text") and model_type.removesuffix("_text") in _FAMILIES:
+        if has_media:
+            raise ValueError(f"config is the text part ({model_type}) of a model; media need the whole model's config")
+    elif (sections := _mrope_section(fields)) is not None:
+        raise ValueError(
+            f"config has an mrope_section, {show(sections)}, but its model_type {show(model_type)} is unknown. Add it "
+            f"with prelayer.register_family. Known: {', '.join(sorted(_FAMILIES))}"
+        )
+    elif not model_type and has_media:
+        raise ValueError(f"config needs a model_type to place media, got {show(fields)}")
+    return None
+
+
+def _section(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = fields.get(name)
+    if type(section) is dict:
+        return section
+    if section is None:
+        return {}
+    if isinstance(section, Mapping) or hasattr(section, "to_dict"):
+        return read_config(section)
+    raise TypeError(f"config's {name} must be a dict, got {show(section)}")
+
+
+def _mrope_section(fields: Mapping[str, Any]) -> Any:
+    """It has lived under many parents: text_config, llm_config, rope_scaling, rope_parameters, a layer type."""
+    for name in ("mrope_section", "xdrope_section"):
+        if fields.get(name) is not None:
+            return fields[name]
+    for name in sorted(fields, key=lambda name: name != "text_config"):
+        value = fields[name]
+        nested = isinstance(value, Mapping) or hasattr(value, "to_dict")
+        if nested and (found := _mrope_section(read_config(value))) is not None:
+            return found
+    return None

@@ -1,0 +1,148 @@
+"""A processor's output, read in order: prompts, the runs of media tokens in each, and their grids."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from prelayer import _host
+from prelayer._checks import bounded, show
+from prelayer.positions.arrays import entries, token_table
+from prelayer.positions.items import Item
+from prelayer.positions.media import checked_grid, checked_seconds, measured
+from prelayer.positions.model import Model
+
+Pieces = list[tuple[int, int]]  # (start, stop) of a prompt's stretches of tokens in the flattened batch
+Prompt = tuple[int, int, Pieces]  # row, number of tokens, pieces
+Run = tuple[str, int, int]  # what the tokens are, offset, length
+
+_KINDS = {1: "image", 2: "video", 3: "audio"}
+_GRID_NAMES = {"canvas": ("target_sizes", "target_sizes_videos"), "page": ("image_grid_hw", "video_grid_thw")}
+_SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
+
+
+def find_prompts(ids: Tensor, attention_mask: Any, cu_seqlens: Any) -> list[Prompt]:
+    mask = None if attention_mask is None else token_table("attention_mask", attention_mask, ids)
+    cuts = [bounded("each entry of cu_seqlens", cut, 0) for cut in entries("cu_seqlens", cu_seqlens)]
+    rows, length = ids.shape
+    prompts = _host.find_sequences(0 if mask is None else mask.data_ptr(), rows, length, cuts)
+    if cu_seqlens is not None:
+        found = [0, *itertools.accumulate(count for _, count, _ in prompts)]
+        if found != [cut for cut, _ in itertools.groupby(cuts)]:
+            raise ValueError(
+                f"cu_seqlens must rise from 0 to the number of real tokens, {found[-1]}, and cut wherever a row or a "
+                f"number in attention_mask ends, got {show(cuts)}"
+            )
+    return prompts
+
+
+class Source:
+    """Hands out each grid and audio length once, to the tokens that come next."""
+
+    def __init__(self, model: Model, ids: Tensor, outputs: Mapping[str, Any]) -> None:
+        self.model, self.ids, self.outputs = model, ids, outputs
+        types = outputs.get("mm_token_type_ids")
+        self._types = None if types is None else token_table("mm_token_type_ids", types, ids)
+        image, video = _GRID_NAMES.get(model.family.rule, ("image_grid_thw", "video_grid_thw"))
+        self._grid_size = 3 if image == "image_grid_thw" else 2
+        self.names = {"image": image, "video": video, "audio": "audio_seqlens"}
+        self.given = {
+            "image": entries(image, outputs.get(image)),
+            "video": entries(video, outputs.get(video)),
+            "audio": _audio_lengths(outputs) if model.has_audio else [],
+        }
+        self.taken = {"image": 0, "video": 0, "audio": 0}
+        self._seconds = self._read_seconds() if model.family.video == "timed" and self.given["video"] else None
+
+    def id_runs(self, pieces: Pieces, **fields: str) -> list[Run]:
+        """Runs of the token ids in these config fields, each under its keyword. An earlier one wins a tie."""
+        labels = {self.model.token_id(field): label for label, field in reversed(fields.items())}
+        runs = _host.find_runs(self.ids.data_ptr(), pieces, [token for token in labels if token is not None])
+        return [(labels[token], offset, length) for token, offset, length in runs]
+
+    def media_runs(self, pieces: Pieces) -> list[Run]:
+        if self._types is None:
+            return self._runs_from_ids(pieces)
+        runs = []
+        for value, offset, length in _host.find_runs(self._types.data_ptr(), pieces, None):
+            if value not in _KINDS or (value == 3 and not self.model.has_audio):
+                raise ValueError(f"mm_token_type_ids is {value} at token {offset}, unknown to {self.model.model_type}")
+            runs.append((_KINDS[value], offset, length))
+        if self.given["audio"] and all(kind != "audio" for kind, _, _ in runs):  # types that mark vision only
+            runs = sorted(runs + self.id_runs(pieces, audio="audio_token_id"), key=lambda run: run[1])
+        return runs
+
+    def left(self, kind: str) -> int:
+        return len(self.given[kind]) - self.taken[kind]
+
+    def take(self, kind: str, offset: int, length: int) -> Item:
+        """The next item of this kind, for the `length` tokens at `offset`."""
+        number = self.taken[kind]
+        if number >= len(self.given[kind]):
+            raise ValueError(
+                f"{kind} {number} has {length} tokens at offset {offset}, but {self.names[kind]} has {number} entries"
+            )
+        self.taken[kind] += 1
+        given = self.given[kind][number]
+        if kind == "audio":
+            count = self.model.audio_tokens(bounded(f"the length of audio {number}", given, 1))
+            if count == 0:
+                raise ValueError(f"audio {number} has length {given}, which is too short for a token")
+            return Item(kind, number, offset, audio=count)
+        seconds = checked_seconds(kind, number, self._seconds[number]) if kind == "video" and self._seconds else 1.0
+        return measured(self.model, kind, number, offset, checked_grid(kind, number, given, self._grid_size), seconds)
+
+    def mismatch(self, kind: str, number: int, needed: object, offset: int, found: object) -> ValueError:
+        return ValueError(
+            f"{kind} {number} needs {needed} tokens ({self.names[kind]}[{number}] is "
+            f"{show(self.given[kind][number])}), but the prompt has {found} at offset {offset}"
+        )
+
+    def finish(self) -> None:
+        for kind, number in self.taken.items():
+            if self.left(kind):
+                item = self.take(kind, 0, 0)
+                raise ValueError(
+                    f"{kind} {number} needs {item.length} tokens ({self.names[kind]}[{number}] is "
+                    f"{show(self.given[kind][number])}), but has 0: {self.names[kind]} has {len(self.given[kind])} "
+                    f"entries, and the tokens account for {number}"
+                )
+
+    def _runs_from_ids(self, pieces: Pieces) -> list[Run]:
+        fields = {"image": "image_token_id", "video": "video_token_id"}
+        for kind, field in fields.items():
+            if self.given[kind] and self.model.family.video and self.model.token_id(field) is None:
+                raise ValueError(f"config has no {field}, so {kind}s can only be found from mm_token_type_ids")
+        if self.model.has_audio:
+            fields["audio"] = "audio_token_id"
+        if self.model.family.video != "image_frames":
+            return self.id_runs(pieces, **fields)
+        runs, depth = [], 0
+        marked = self.id_runs(pieces, **fields, start="video_start_token_id", end="video_end_token_id")
+        for label, offset, length in marked:
+            if label in fields:
+                runs.append(("video" if depth > 0 else label, offset, length))
+            else:
+                depth += length if label == "start" else -length
+        return runs
+
+    def _read_seconds(self) -> list[Any] | None:
+        name = next((name for name in _SECONDS_NAMES if self.outputs.get(name) is not None), None)
+        count = len(self.given["video"])
+        if name is None:
+            if self.model.has_audio:
+                raise ValueError(f"{self.model.model_type} needs video_second_per_grid for its {count} videos")
+            return None
+        seconds = entries(name, self.outputs[name])
+        if len(seconds) != count:
+            raise ValueError(f"{name} has {len(seconds)} entries, but video_grid_thw has {count}")
+        return seconds
+
+
+def _audio_lengths(outputs: Mapping[str, Any]) -> list[Any]:
+    for name in ("audio_seqlens", "audio_feature_lengths"):
+        if outputs.get(name) is not None:
+            return entries(name, outputs[name])
+    mask = outputs.get("feature_attention_mask")
+    return [] if mask is None else token_table("feature_attention_mask", mask).sum(1).tolist()

@@ -1,0 +1,141 @@
+"""Calls a `get_rope_index`-shaped function with the arguments that it names, and no model."""
+
+import functools
+import importlib
+import inspect
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from prelayer._checks import show
+from prelayer.config.reader import read_config
+from prelayer.positions.model import SECTION_OF, Model, model_of
+from prelayer.positions.prompts import kinds_of, with_token_ids
+
+DEFAULT_MODEL_TYPE = "qwen2_5_vl"
+_SECONDS = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
+_NEEDS = {
+    "image": ("image_grid_thw", "target_sizes", "image_grid_hw"),
+    "video": ("video_grid_thw", "target_sizes_videos"),
+    "audio": ("audio_seqlens",),
+    "target": ("image_grid_thw",),
+}
+_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", "use_audio_in_video", "images_per_sample"}.union(
+    _SECONDS, *_NEEDS.values()
+)
+
+
+class Subject:
+    """The function under test, and what it can be asked."""
+
+    def __init__(self, function: Callable[..., Any] | str, config: Any) -> None:
+        found, owner = _imported(function) if isinstance(function, str) else (function, None)
+        if not callable(found):
+            raise TypeError(f"function must be callable, got {show(found)}")
+        self._function: Callable[..., Any] = found
+        parameters = inspect.signature(self._function).parameters.values()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        owner = owner or _owner(self._function)
+        if config is None:
+            config = getattr(getattr(self._function, "__self__", None), "config", None)
+        if config is None:
+            config = {"model_type": getattr(getattr(owner, "config_class", None), "model_type", DEFAULT_MODEL_TYPE)}
+        self.fields = with_token_ids(read_config(config))
+        model = model_of(self.fields, False)
+        if model is None:
+            raise ValueError(
+                f"config is of a model with 1-D positions ({self.fields.get('model_type')}): nothing to check"
+            )
+        self.model = model
+
+        settings = _with_defaults(model)
+        self._fixed: dict[str, Any] = {}
+        for name, parameter in named.items():
+            if name == "self":
+                self._fixed[name] = instance = object.__new__(owner) if owner else SimpleNamespace()
+                vars(instance).update(config=settings, spatial_merge_size=model.merge)
+            elif name == "config":
+                self._fixed[name] = settings
+            elif name in _INPUTS:
+                if parameter.default is parameter.empty:
+                    self._fixed[name] = None
+            elif (value := model.get(name)) is not None:
+                self._fixed[name] = value
+            elif parameter.default is parameter.empty:
+                raise TypeError(
+                    f"the function needs {name!r}, which is neither an argument of get_rope_index nor a field of the "
+                    "config: wrap it in a function that supplies it"
+                )
+        self._positional = [name for name, p in named.items() if p.kind == p.POSITIONAL_ONLY and name in {*self._fixed}]
+        self._named = set(named)
+        # transformers' own functions end in **kwargs, and drop what lands there.
+        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        if not self._takes_all and "input_ids" not in named:
+            raise TypeError(f"the function must take input_ids, but takes ({', '.join(named)})")
+        self.kinds = [kind for kind in kinds_of(model) if self.takes(*_NEEDS[kind])]
+        if not self.kinds:
+            raise TypeError(f"the function takes no grid, such as image_grid_thw, but only ({', '.join(named)})")
+
+    def takes(self, *names: str) -> bool:
+        return self._takes_all or not self._named.isdisjoint(names)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Any:
+        given = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
+        seconds = next((name for name in _SECONDS if name in given), None)
+        wanted = next((name for name in _SECONDS if name in self._named), None)
+        if seconds and wanted:
+            given[wanted] = given.pop(seconds)
+        arguments = self._fixed | {name: value for name, value in given.items() if self.takes(name)}
+        return self._function(*[arguments.pop(name) for name in self._positional], **arguments)
+
+
+class _Fields(dict[str, Any]):
+    """A config that reads as a dict and by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the config has no {name}")
+        return self[name]
+
+
+def _nested(fields: Mapping[str, Any]) -> _Fields:
+    return _Fields({name: _nested(value) if isinstance(value, Mapping) else value for name, value in fields.items()})
+
+
+def _with_defaults(model: Model) -> _Fields:
+    fields = _nested(model.fields)
+    for name in model.family.defaults:
+        section = fields
+        if name in SECTION_OF:
+            section = fields[SECTION_OF[name]] = fields.get(SECTION_OF[name]) or _Fields()
+        section[name] = model.token_id(name) if name.endswith("_id") else model.get(name)
+    return fields
+
+
+def _imported(name: str) -> tuple[Any, type | None]:
+    """The function that "module:function", "module:Class.method" or "file.py:function" names, and its class."""
+    source, _, path = name.rpartition(":")
+    if not source or not path:
+        raise ValueError(f"function must be written MODULE:FUNCTION, got {show(name)}")
+    try:
+        found: Any = (
+            SimpleNamespace(**runpy.run_path(source)) if source.endswith(".py") else importlib.import_module(source)
+        )
+    except Exception as error:
+        raise ImportError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+    for attribute in path.split("."):
+        if not hasattr(found, attribute):
+            raise ValueError(f"{source} has no {path}")
+        parent, found = found, getattr(found, attribute)
+    return found, parent if isinstance(parent, type) else None
+
+
+def _owner(function: Any) -> type | None:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    path = getattr(function, "__qualname__", "").split(".")[:-1]
+    owner = functools.reduce(lambda parent, name: getattr(parent, name, None), path, module)
+    return owner if isinstance(owner, type) else None

@@ -9,6 +9,7 @@ from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
+from prelayer.rotary.module import Rotary
 from prelayer.state.faults import BatchError
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState
@@ -22,6 +23,7 @@ __all__ = [
     "Media",
     "PromptEmbedsState",
     "RopeState",
+    "Rotary",
     "SupportsMRoPE",
     "__version__",
     "build_layout",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from prelayer import InputState, Layout, Media, place_media, position_ids
+from prelayer.config import load_config
 from torch import Tensor
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
@@ -110,6 +111,6 @@ def race_admissions(config: Any, fields: dict[str, Any], device: torch.device) -
 
 def run(device: torch.device) -> Iterator[Figure]:
     config = Qwen2_5_VLConfig(vision_config={"tokens_per_second": 2})
-    fields = config.to_dict()
+    fields = load_config(config)
     yield from race_batches(config, fields, device)
     yield from race_admissions(config, fields, device)

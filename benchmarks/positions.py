@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from prelayer import InputState, Layout, Media, place_media, position_ids
-from prelayer.config import load_config
+from prelayer import InputState, Layout, Media, RopeState, place_media, position_ids
+from prelayer.config import EngineConfig, load_config
 from torch import Tensor
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
 from benchmarks import peers
 from benchmarks.timing import Figure, race, require_equal
 
-NUM_SLOTS, MAX_MODEL_LEN = 8, 40_000
+NUM_SLOTS, MAX_MODEL_LEN = 8, 330_000
+# Prompts, their length, and the images in each. Here and below, the last is ten times the one before.
+BATCHES = {"1 x 64": (1, 64, 1), "64 x 2k": (64, 2048, 1), "64 x 20k": (64, 20_480, 10)}
 # Prompt length and its one item. An interval of 0.75 s is exact in float32 and float64, so vLLM agrees.
 ADMISSIONS = {
     "image 1k": (1024, Media("image", 20, (1, 60, 64))),
     "video 32k": (32_818, Media("video", 20, (128, 32, 32), 0.75)),
+    "video 320k": (328_180, Media("video", 20, (1280, 32, 32), 0.75)),
 }
 
 
@@ -50,14 +53,15 @@ def image_batch(config: Any, num_prompts: int, length: int, num_images: int, dev
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
-def race_batches(config: Any, fields: dict[str, Any], device: torch.device) -> Iterator[Figure]:
+def race_batches(config: Any, loaded: EngineConfig, device: torch.device) -> Iterator[Figure]:
     model = object.__new__(Qwen2_5_VLModel)  # get_rope_index reads only the config
     vars(model)["config"] = config
-    for work, shape in {"1 x 64": (1, 64, 1), "64 x 2k": (64, 2048, 1), "64 x 20k": (64, 20_480, 10)}.items():
+    for work, shape in BATCHES.items():
         inputs = image_batch(config, *shape, device)
         contenders = {
-            "prelayer": functools.partial(position_ids, fields, **inputs),
+            "prelayer": functools.partial(position_ids, loaded, **inputs),
             "transformers": functools.partial(model.get_rope_index, **inputs),
+            "floor": functools.partial(torch.zeros, 3, *shape[:2], dtype=torch.int64, device=device),
         }
         for got, expected in zip(contenders["transformers"](), contenders["prelayer"](), strict=True):
             require_equal("transformers", got, expected)
@@ -88,29 +92,36 @@ def vllm_admission(config: Any, num_tokens: int, media: Media, expected: Layout)
     return admit
 
 
-def race_admissions(config: Any, fields: dict[str, Any], device: torch.device) -> Iterator[Figure]:
+def race_admissions(config: Any, loaded: EngineConfig, device: torch.device) -> Iterator[Figure]:
     cuda = device.type == "cuda"
     state = InputState(torch.zeros(1, 8, device=device), NUM_SLOTS, 8192, num_dims=3)
 
     def place(num_tokens: int, media: Media) -> Layout:
-        return place_media(fields, num_tokens, [Media(*media)])
+        return place_media(loaded, num_tokens, [Media(*media)])
 
     def admit(num_tokens: int, media: Media) -> None:
         state.add_request(1, place(num_tokens, media))
 
-    longer = {"video 320k": (328_180, Media("video", 20, (1280, 32, 32), 0.75))}
-    for work, prompt in (ADMISSIONS | longer).items():
+    def get_mrope_input_positions(token_ids: list[int], media: Media) -> tuple[Layout, int | float]:
+        layout = place(len(token_ids), media)
+        return layout, layout.delta
+
+    rope = RopeState(3, NUM_SLOTS, 8192, MAX_MODEL_LEN, device)
+    model = SimpleNamespace(get_mrope_input_positions=get_mrope_input_positions)
+    for work, prompt in ADMISSIONS.items():
+        num_tokens, media = prompt
         contenders = {
             "prelayer": functools.partial(admit, *prompt),
             "place_media alone": functools.partial(place, *prompt),
+            "RopeState": functools.partial(rope.init_prefill_positions, 1, model, [0] * num_tokens, media),
         }
-        if cuda and work in ADMISSIONS:
+        if cuda:
             contenders["vLLM"] = vllm_admission(config, *prompt, place(*prompt))
         yield from race(f"admission, {work}", "eager", contenders, cuda)
 
 
 def run(device: torch.device) -> Iterator[Figure]:
     config = Qwen2_5_VLConfig(vision_config={"tokens_per_second": 2})
-    fields = load_config(config)
-    yield from race_batches(config, fields, device)
-    yield from race_admissions(config, fields, device)
+    loaded = load_config(config)
+    yield from race_batches(config, loaded, device)
+    yield from race_admissions(config, loaded, device)

@@ -88,7 +88,7 @@ def test_no_step_or_admission_waits_for_the_device():
 def test_long_span_lists_reach_the_device():
     noise, rows = torch.randint(1000, (3, 4000)), torch.randn(2000, 8, device="cuda")
     state = InputState(torch.zeros(1, 8, device="cuda"), 4, 4000, num_dims=3)
-    for count in (20, 150, 162, 2000):  # on either side of what fits among a launch's arguments
+    for count in (20, 150, 162, 310, 330, 2000):  # on either side of what fits among a launch's arguments
         state.add_request(1, Layout.from_dense(noise[:, :count]), [(2 * i, rows[i, None]) for i in range(count // 2)])
         ids = torch.zeros(count, dtype=torch.int32, device="cuda")
         embeds, positions = state.prepare(ids, *batch_of([(1, 0, count)], "cuda"))

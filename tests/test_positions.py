@@ -21,7 +21,11 @@ from prelayer import (
     register_family,
     sequence_boundaries,
 )
+from prelayer.config import load_config, reader
 from prelayer.positions import build, families
+from prelayer.positions.model import model_of
+from prelayer.positions.prompts import Writer, kinds_of
+from prelayer.testing.cases import random_case
 from support import FIXTURES, P_DELTA, FixedModel, P, batch_of, read_cases, reference_positions
 
 CASES = read_cases("positions.jsonl")
@@ -62,7 +66,7 @@ def test_build_layout(case):
     assert layout.dense().tolist() == case["positions"]
     assert layout.dtype == (torch.float32 if case["model_type"] == "qwen3_omni_moe" else torch.int64)
     assert case["delta"] in (None, layout.delta)
-    assert pickle.loads(pickle.dumps(layout)) == layout
+    assert pickle.loads(pickle.dumps(layout)) == layout == build_layout(load_config(config_of(case)), **inputs)
     for optional in ("mm_token_type_ids", "use_audio_in_video", "image_grid_hw", "images_per_sample"):
         inputs.pop(optional, None)
     assert build_layout(config_of(case), **inputs) == layout
@@ -87,6 +91,35 @@ def test_position_ids_of_every_case(device, either_path):
         assert positions[:, 0].tolist() == case["positions"], case["name"]
         assert case["delta"] is None or deltas.tolist() == [[case["delta"]]]
         assert (positions.device.type, deltas.device.type, deltas.dtype) == (device.type, device.type, positions.dtype)
+
+
+@pytest.mark.parametrize("case", {c["model_type"]: c for c in CASES}.values(), ids=lambda case: case["model_type"])
+def test_the_op_expands_random_batches_as_the_host_does(device, case, monkeypatch):
+    rng, config, fill_on_host = random.Random(case["name"]), config_of(case), build.fill_on_host
+    model = model_of(config, True)
+    for _ in range(8):
+        rows, pad_left = random_case(rng, model, kinds_of(model), max_rows=4)
+        inputs = Writer(model, rows).inputs(pad_left)
+        monkeypatch.setattr(build, "fill_on_host", fill_on_host)
+        expected = position_ids(config, index_row=True, **inputs)
+        # A batch on a GPU must never come to the host's loop.
+        monkeypatch.setattr(build, "fill_on_host", build.fill_on_device if device.type == "cpu" else None)
+        inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+        for got, wanted in zip(position_ids(config, index_row=True, **inputs), expected, strict=True):
+            assert (got.device.type, got.dtype, got.tolist()) == (device.type, wanted.dtype, wanted.tolist())
+
+
+@pytest.mark.parametrize("frames", [128, 188, 189, 600])
+def test_long_videos_reach_the_device(device, frames):
+    """Up to 188 frames ride among the arguments of a GPU launch."""
+    state = InputState(torch.zeros(1, 8, device=device), 4, 1024, num_dims=3)
+    rows = torch.randn(3, 8, device=device)
+    layout = place_media(QWEN, frames + 2, [Media("video", 1, (frames, 2, 2), 1.5)])
+    state.add_request(1, layout, [(2 * i, rows[i, None]) for i in range(3)])
+    ids = torch.zeros(frames + 2, dtype=torch.int64, device=device)
+    embeds, positions = state.prepare(ids, *batch_of([(1, 0, frames + 2)], device))
+    assert positions[0].tolist() == [0, *range(1, 3 * frames, 3), 3 * frames - 1]
+    assert torch.equal(embeds[:6:2], rows)
 
 
 def test_every_case_in_random_chunks_and_on_into_decode(device):
@@ -143,7 +176,7 @@ def test_video_times(num_tokens, media, times, delta):
 
 def test_no_token_ids():
     assert place_media(QWEN, 5, []).dense().tolist() == [[0, 1, 2, 3, 4]] * 3
-    assert place_media(QWEN, 10, [Media("image", 2, (1, 4, 6))]) == Layout.from_dense(P, P_DELTA)
+    assert place_media(QWEN, 10, [Media("image", 2, (1, 4, 6), num_rows=6)]) == Layout.from_dense(P, P_DELTA)
 
 
 @pytest.mark.parametrize(
@@ -282,6 +315,21 @@ def test_a_config_is_read_anew_at_each_call(tmp_path):
     assert place_media(config, 5, media).delta == -2
     (tmp_path / "config.json").write_text('{"model_type": "qwen2_vl"}')
     assert place_media(tmp_path, 5, media).delta == 0
+
+
+def test_a_loaded_config_is_not_parsed_again_and_never_stale(monkeypatch):
+    config, media = load_config({"model_type": "qwen2_vl", "vision_config": {}}), [Media("image", 0, (1, 2, 2))]
+    monkeypatch.setattr(reader, "read_with_source", None)
+    assert place_media(config, 5, media).delta == 0
+    config.model_config.hf_config.vision_config.spatial_merge_size = 1
+    assert place_media(config, 5, media).delta == -2
+    config.model_config.hf_config.model_type = "llama"
+    assert place_media(config, 5, []).num_dims == 1
+
+
+def test_whole_numbers_may_be_spelt_as_floats():
+    config = {"model_type": "qwen2_vl", "image_token_id": float(IMAGE), "vision_config": {"spatial_merge_size": 2.0}}
+    assert torch.equal(build_layout(config, P_IDS, image_grid_thw=P_GRID).dense(), P)
 
 
 @pytest.mark.parametrize(

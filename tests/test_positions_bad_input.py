@@ -99,6 +99,8 @@ def place(*media, config=QWEN, num_tokens=10):
         (lambda: place(("image", 0, (1, 2**40, 2))), "image 0.*overflow"),
         (lambda: place(("image", 5, (1, 4, 6))), "image 0 needs 6 tokens.*has 5 at offset 5"),
         (lambda: place(("image", 5, (1, 2, 2)), ("image", 0, (1, 4, 6))), "image 1 needs 6.*image 0 starts 5 later"),
+        (lambda: place(("image", 2, (1, 4, 6), 1, 5)), "image 0 needs 6 tokens.*has 5 rows"),
+        (lambda: place(("image", 2, (1, 4, 6), 1, 7)), "image 0 needs 6 tokens.*has 7 rows"),
         (lambda: place(("image", -1, (1, 2, 2))), "offset of image 0.*-1"),
         (lambda: place(("image", 0, (0, 2, 2))), r"image 0 has grid \[0, 2, 2\]"),
         (lambda: place(("audio", 0, (1, 2, 2))), "kind.*'audio'"),
@@ -130,6 +132,8 @@ def test_bad_values(call, words):
         (lambda: position_ids(QWEN, [[1]], [[0.5]]), "attention_mask.*0.5"),
         (lambda: place_media(QWEN, 9, Media("image", 0, (1, 2, 2))), "list of Media"),
         (lambda: place_media(QWEN, 9, [3]), r"media\[0\].*3"),
+        (lambda: place(("image", 2, (1, 4, 6), 1, "6")), "num_rows of image 0.*'6'"),
+        (lambda: build_layout(QWEN | {"vision_config": {"spatial_merge_size": 1.5}}, [1]), "spatial_merge_size.*1.5"),
         (lambda: place(("video", 0, (1, 2, 2), "1")), "seconds.*video 0.*'1'"),
     ],
 )

@@ -86,7 +86,7 @@ void bind_builder(py::module_& module) {
       .def("sum", &Builder::sum)
       .def("time_of", [](const Builder& self, int64_t frame, float seconds,
                          float rate) { return self.time_of({seconds, rate, false}, frame); })
-      .def("add_text", &Builder::add_text)
+      .def("add_text_until", &Builder::add_text_until)
       .def("add_text_part", &Builder::add_text_part)
       .def("add_frames",
            [](Builder& self, int64_t frames, int32_t height, int32_t width, float seconds, float rate, bool rate_first,

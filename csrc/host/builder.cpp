@@ -47,7 +47,8 @@ double Builder::time_of(const Clock& clock, int64_t frame) const {
   return sum(cursor, fractional_ ? clock.at(frame) : std::trunc(clock.at(frame)));
 }
 
-void Builder::add_text(int64_t count) {
+void Builder::add_text_until(int64_t stop) {
+  const int64_t count = stop - writer_.num_tokens();
   if (count == 0) return;
   add_grid(count, on_all_axes(cursor), text_shape());
   cursor = sum(cursor, count);
@@ -76,7 +77,11 @@ void Builder::add_frames(int64_t frames, int32_t height, int32_t width, const Cl
     const Point point = corner(frame);
     Axes base{};
     for (int axis = 0; axis < num_dims_; ++axis) base[axis] = word(point[axis]);
-    writer_.add_grid(static_cast<int32_t>(area), base, shape);
+    if (frame == 0) {
+      writer_.add_grid(static_cast<int32_t>(area), base, shape);
+    } else {
+      writer_.repeat_grid(static_cast<int32_t>(area), base);
+    }
   }
   cursor = sum(largest, 1);
 }
@@ -124,7 +129,7 @@ double Builder::finish(int64_t num_tokens, std::optional<double> delta) {
   if (rest > 0) reach(sum(cursor, rest - 1));
   const double result = delta ? *delta : sum(sum(largest_, 1), -num_tokens);
   const bool implied = cursor == std::floor(cursor) && cursor - written == result;
-  if (rest > 0 && !implied) add_text(rest);
+  if (rest > 0 && !implied) add_text_until(num_tokens);
   return result;
 }
 

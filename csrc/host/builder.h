@@ -40,7 +40,7 @@ class Builder {
   double time_of(const Clock& clock, int64_t frame) const;
 
   // These two start at the cursor, and move it.
-  void add_text(int64_t count);
+  void add_text_until(int64_t stop);
   // Rows and columns go on the last two axes. `diagonal` starts each frame past the one before, on all axes.
   void add_frames(int64_t frames, int32_t height, int32_t width, const Clock& clock, bool diagonal);
 

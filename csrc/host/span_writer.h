@@ -39,7 +39,13 @@ class SpanWriter {
       append(pool_, shape.column_step);
       append(pool_, shape.row_step);
     }
-    open_span(known->second, base);
+    last_shape_ = known->second;
+    repeat_grid(length, base);
+  }
+
+  // Another span of the shape that add_grid was last given.
+  void repeat_grid(int32_t length, const Axes& base) {
+    open_span(last_shape_, base);
     num_tokens_ += length;
     in_raw_span_ = false;
   }
@@ -56,15 +62,15 @@ class SpanWriter {
   }
 
   std::vector<int32_t> words() const {
-    std::vector<int32_t> all = starts_;
-    all.insert(all.end(), spans_.begin(), spans_.end());
-    all.insert(all.end(), pool_.begin(), pool_.end());
+    std::vector<int32_t> all;
+    all.reserve(starts_.size() + spans_.size() + pool_.size());
+    for (const auto* part : {&starts_, &spans_, &pool_}) all.insert(all.end(), part->begin(), part->end());
     return all;
   }
 
  private:
   void append(std::vector<int32_t>& to, const Axes& axes) const {
-    to.insert(to.end(), axes.begin(), axes.begin() + num_dims_);
+    for (int axis = 0; axis < num_dims_; ++axis) to.push_back(axes[axis]);
   }
 
   void open_span(int32_t shape_offset, const Axes& base) {
@@ -75,6 +81,7 @@ class SpanWriter {
 
   int num_dims_;
   int32_t num_tokens_ = 0;
+  int32_t last_shape_ = 0;
   bool in_raw_span_ = false;
   std::vector<int32_t> starts_, spans_, pool_;
   std::map<std::tuple<int32_t, Axes, Axes>, int32_t> shapes_;

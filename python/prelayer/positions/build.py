@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import bounded, show
+from prelayer._checks import bounded, show, whole
 from prelayer.ops.loading import why_no_cuda
 from prelayer.positions.arrays import token_table
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
@@ -28,7 +28,8 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
     """The positions of one prompt.
 
     Args:
-        config: A transformers config, a dict, the path of a config.json or its folder.
+        config: A transformers config, a dict, the path of a config.json or its folder, or a `load_config` result,
+            which is not parsed again.
         input_ids: [n] or [1, n]. Padding, as an `attention_mask` marks it, is left out.
         processor_outputs: Grids, intervals and the like, under the processor's names. Others are ignored.
     """
@@ -59,14 +60,15 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
     for number, given in enumerate(media):
         if not isinstance(given, Media):
             raise TypeError(f"media[{number}] must be a Media, got {show(given)}")
-        kind, offset, grid, seconds = given
+        kind, offset, grid, seconds, num_rows = given
         if kind != "image" and kind != "video":
             raise ValueError(f"the kind of media[{number}] must be 'image' or 'video', got {show(kind)}")
         if type(offset) is not int or not 0 <= offset < num_tokens:
             offset = bounded(f"the offset of {kind} {number}, in {num_tokens} tokens,", offset, 0, num_tokens - 1)
         grid, seconds = checked_grid(kind, number, grid), checked_seconds(kind, number, seconds)
         if model is not None:
-            items.append(_fitted(model, measured(model, kind, number, offset, grid, seconds), num_tokens))
+            items.append(measured(model, kind, number, offset, grid, seconds))
+            _check_fit(model, items[-1], num_tokens, num_rows)
     if len(items) > 1:
         items.sort(key=lambda item: item.offset)
         for first, second in itertools.pairwise(items):
@@ -147,18 +149,22 @@ def _read(
     return model, [[] for _ in prompts] if model is None else find_items(Source(model, ids, outputs), prompts)
 
 
-def _fitted(model: Model, item: Item, num_tokens: int) -> Item:
+def _check_fit(model: Model, item: Item, num_tokens: int, num_rows: Any) -> None:
     if item.frames > 1 and item.kind == "video" and model.family.video in ("frames", "image_frames"):
         raise ValueError(
             f"video {item.number} has {item.frames} frames, but {model.model_type} puts text between frames: give "
             "each frame as a Media of its own, with t = 1"
+        )
+    if num_rows is not None and whole(f"num_rows of {item.kind} {item.number}", num_rows) != item.length:
+        raise ValueError(
+            f"{item.kind} {item.number} needs {item.length} tokens ({item.frames} x {item.height} x {item.width}), "
+            f"but has {num_rows} rows"
         )
     if item.stop > num_tokens:
         raise ValueError(
             f"{item.kind} {item.number} needs {item.length} tokens, but the prompt of {num_tokens} has "
             f"{num_tokens - item.offset} at offset {item.offset}"
         )
-    return item
 
 
 def _padding(model: Model | None, found: list[list[Item]]) -> int:

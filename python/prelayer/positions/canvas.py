@@ -22,7 +22,7 @@ def place_canvas(builder: Builder, rule: Rule, items: Sequence[Item], i: int, nu
     slices, last = items[i + 1 : following], items[following - 1]
     # The markers that close this canvas end where the next one's start marker stands.
     stop = min(last.stop + last.closing, items[following].offset - 1 if following < len(items) else num_tokens)
-    builder.add_text(thumbnail.offset - 1 - builder.num_tokens)
+    builder.add_text_until(thumbnail.offset - 1)
     origin = builder.cursor
 
     columns = _num_columns(slices)

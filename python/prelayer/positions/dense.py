@@ -37,6 +37,8 @@ def checked_positions(positions: Any) -> Tensor:
 
 def checked_delta(delta: Any, fractional: bool) -> int | float:
     """A number, or a tensor or array that holds one, as an int or as a float that is exact in float32."""
+    if type(delta) is int and not fractional:
+        return bounded("delta", delta, INT32_MIN)
     if hasattr(delta, "shape") and all(size == 1 for size in delta.shape):
         delta = delta.item()
     if isinstance(delta, bool) or not isinstance(delta, numbers.Real):

@@ -13,7 +13,7 @@ VIDEOS = ("grid", "timed", "pooled", "diagonal", "frames", "image_frames", None)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """How the models of one `model_type` number their tokens. docs/families.md describes each choice.
+    """How the models of one `model_type` number their tokens. docs/positions.md describes each choice.
 
     Args:
         rule: How media are found and placed. "grid" is the rule of Qwen2-VL and most others.

@@ -18,6 +18,7 @@ class Media(NamedTuple):
     offset: int  # of its first token, after any start marker
     grid: Sequence[int]  # (t, h, w) in patches, as in image_grid_thw
     seconds_per_grid: float = 1.0
+    num_rows: int | None = None  # of its features, or of its placeholder tokens: checked against the grid
 
 
 def checked_grid(kind: str, number: int, grid: Any, size: int = 3) -> tuple[int, int, int]:

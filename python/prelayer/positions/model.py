@@ -1,11 +1,10 @@
 """The part of a model's config that decides its positions."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from prelayer._checks import bounded, show
+from prelayer._checks import bounded, positive, show
 from prelayer.config.reader import read_config
 from prelayer.positions.families import known_families
 from prelayer.positions.family import Family
@@ -59,15 +58,13 @@ class Model:
 
     def size(self, name: str) -> int:
         value = self.get(name)
-        return value if type(value) is int and 0 < value < 2**31 else bounded(f"config's {name}", value, 1)
+        return value if type(value) is int and 0 < value < 2**31 else bounded(f"config's {name}", _as_int(value), 1)
 
     def number(self, name: str) -> float:
         value = self.get(name)
-        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-            raise TypeError(f"config's {name} must be a number, got {show(value)}")
-        if not 0 < float(value) < math.inf:
-            raise ValueError(f"config's {name} must be positive and finite, got {value}")
-        return float(value)
+        if type(value) in (int, float) and 0 < value < math.inf:
+            return float(value)
+        return positive(f"config's {name}", value)
 
     def token_id(self, name: str) -> int | None:
         value = self.fields.get(name)
@@ -75,7 +72,7 @@ class Model:
             value = self.fields.get(name.removesuffix("_id") + "_index")
         if value is None:
             value = self.family.defaults.get(name)
-        return None if value is None else bounded(f"config's {name}", value, -(2**63), 2**63 - 1)
+        return None if value is None else bounded(f"config's {name}", _as_int(value), -(2**63), 2**63 - 1)
 
     def audio_tokens(self, num_frames: int) -> int:
         """How many tokens that many mel frames become."""
@@ -121,14 +118,17 @@ def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain
     return None
 
 
+def _as_int(value: Any) -> Any:
+    """JSON has one kind of number, and some writers spell 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _section(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     section = fields.get(name)
     if type(section) is dict:
         return section
     if section is None:
         return {}
-    if isinstance(section, Mapping) or hasattr(section, "to_dict"):
-        return read_config(section)
     raise TypeError(f"config's {name} must be a dict, got {show(section)}")
 
 
@@ -137,9 +137,7 @@ def _mrope_section(fields: Mapping[str, Any]) -> Any:
     for name in ("mrope_section", "xdrope_section"):
         if fields.get(name) is not None:
             return fields[name]
-    for name in sorted(fields, key=lambda name: name != "text_config"):
-        value = fields[name]
-        nested = isinstance(value, Mapping) or hasattr(value, "to_dict")
-        if nested and (found := _mrope_section(read_config(value))) is not None:
+    for value in (fields.get("text_config"), *fields.values()):
+        if type(value) is dict and (found := _mrope_section(value)) is not None:
             return found
     return None

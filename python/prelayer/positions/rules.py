@@ -34,7 +34,7 @@ def lay_out(rule: Rule, num_tokens: int, items: Sequence[Item]) -> Spans:
 
 def _place_grid(builder: Builder, rule: Rule, items: Sequence[Item], i: int, num_tokens: int) -> None:
     kind, _, offset, frames, height, width, seconds, _, _ = items[i]
-    builder.add_text(offset - builder.num_tokens)
+    builder.add_text_until(offset)
     rate = rule.rate if kind == "video" else 1.0
     builder.add_frames(frames, height, width, seconds, rate, True, rule.name == "diagonal")
 
@@ -43,13 +43,13 @@ def _place_with_targets(builder: Builder, rule: Rule, items: Sequence[Item], i: 
     """Targets are grids past the prompt's end. One token closes what is generated."""
     _place_grid(builder, rule, items, i, num_tokens)
     if i == len(items) - 1:
-        builder.add_text(max(num_tokens - builder.num_tokens, 0) + 1)
+        builder.add_text_until(max(num_tokens, builder.num_tokens) + 1)
 
 
 def _place_indexed(builder: Builder, rule: Rule, items: Sequence[Item], i: int, num_tokens: int) -> None:
     """The last three axes hold column, row and image number; all else holds the token's index."""
     item, plain = items[i], rule.num_dims - 3
-    builder.add_text(item.offset - builder.num_tokens)
+    builder.add_text_until(item.offset)
     base = [item.offset] * plain + [0, 0, item.number]
     builder.add_grid(item.length, base, item.width, [1] * plain + [1, 0, 0], [item.width] * plain + [0, 1, 0])
     builder.cursor = item.stop

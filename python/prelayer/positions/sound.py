@@ -17,10 +17,10 @@ def place_in_chunks(builder: Builder, rule: Rule, items: Sequence[Item], i: int,
     """Qwen2.5-Omni: the streams take turns, a chunk of time each, and a pair of markers shares a position."""
     item = items[i]
     if not (item.frames and item.audio):
-        builder.add_text(item.offset - builder.num_tokens)
+        builder.add_text_until(item.offset)
         return _add_alone(builder, rule, item)
     before, after = _markers(builder, items, i, num_tokens)
-    builder.add_text(item.offset - before - builder.num_tokens)
+    builder.add_text_until(item.offset - before)
     _add_shared(builder, before)
 
     area = item.height * item.width
@@ -48,8 +48,8 @@ def place_merged(builder: Builder, rule: Rule, items: Sequence[Item], i: int, nu
     """Qwen3-Omni: tokens in order of time. Every sum is rounded to float32, so their grouping is part of the rule."""
     item = items[i]
     before, after = _markers(builder, items, i, num_tokens)
-    builder.add_text(item.offset - before - builder.num_tokens)
-    builder.add_text(before)
+    builder.add_text_until(item.offset - before)
+    builder.add_text_until(item.offset)
     if item.frames and item.audio:
         area, start = item.height * item.width, builder.cursor
         times = [builder.time_of(frame, item.seconds, rule.rate) for frame in range(item.frames)]

@@ -11,8 +11,8 @@ from torch import Tensor
 from prelayer._checks import show
 from prelayer.ops import loading
 
-# One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size and their entries.
-_MAX_INLINE_BYTES = 1920
+# One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size in all, and their entries.
+_MAX_INLINE_BYTES = 3840
 _WRITE = struct.Struct("=Qi")
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -68,11 +68,14 @@ class Place:
 class Admission:
     """Gathers changes to tables, and to what their slots keep alive. None shows until `commit`."""
 
+    __slots__ = ("_device", "_holds", "_room", "_stream", "_writes")
+
     def __init__(self, place: Place) -> None:
         if place.stream is not None and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("requests cannot be added or removed while a CUDA graph is being captured")
         self._device = place.device
         self._stream = place.stream
+        self._room = _MAX_INLINE_BYTES
         self._writes: list[tuple[int, bytes]] = []
         self._holds: list[tuple[dict[int, Any], int, Any]] = []
 
@@ -99,8 +102,9 @@ class Admission:
         return self.share(target.copy_(tensor, non_blocking=self._stream is not None))
 
     def upload(self, data: bytes) -> Tensor:
-        if self._stream is not None and len(data) > _MAX_INLINE_BYTES:
+        if self._stream is not None and len(data) > self._room:
             return self.copy(torch.frombuffer(bytearray(data), dtype=torch.uint8), torch.uint8)
+        self._room -= len(data)
         tensor = torch.empty(len(data), dtype=torch.uint8, device=self._device)
         self.write(tensor.data_ptr(), data)
         return self.share(tensor)
@@ -119,10 +123,11 @@ class Admission:
 
     def _launch(self, stream: torch.cuda.Stream) -> None:
         script = b"".join([_WRITE.pack(address, len(data)) + data for address, data in self._writes])
-        with torch.cuda.device(self._device.index):
-            current = torch.cuda.current_stream(self._device.index)
-            if current.cuda_stream != stream.cuda_stream:
-                stream.wait_stream(current)
-            error = loading.cuda_library().prelayer_write(script, len(script), stream.cuda_stream)
+        index, handle = self._device.index, stream.cuda_stream
+        with torch.cuda.device(index):
+            # As Inductor does: torch.cuda.current_stream would build a Stream object at every call.
+            if torch._C._cuda_getCurrentRawStream(index) != handle:
+                stream.wait_stream(torch.cuda.current_stream(index))
+            error = loading.cuda_library().prelayer_write(script, len(script), handle)
         if error is not None:
             raise RuntimeError(f"prelayer could not launch a kernel: {error.decode()}")

@@ -34,6 +34,8 @@ def check_rows(name: str, rows: Any, hidden_size: int) -> None:
 
 def placed_rows(rows: Any, hidden_size: int) -> list[tuple[int, Tensor, str]]:
     """(offset, tensor, its name for errors) of each non-empty item, by offset."""
+    if type(rows) in (tuple, list) and not rows:
+        return []
     if not isinstance(rows, Iterable) or isinstance(rows, Tensor):
         raise TypeError(f"rows must be a list of (offset, tensor) pairs, got {type(rows).__name__}")
     placed = []

@@ -42,7 +42,7 @@ class Table:
         self.place = place
         self.num_slots = num_slots
         self.tensor = place.buffer(1 + num_slots, entry_size // 4, dtype=torch.int32)
-        self._entry_size = entry_size
+        self._entry_size, self._first_entry = entry_size, self.tensor.data_ptr() + entry_size
         self._held: dict[int, Any] = {}
         admission = Admission(place)
         admission.write(self.tensor.data_ptr(), pack_header(width, dtype, max_model_len))
@@ -62,7 +62,7 @@ class Table:
             raise_marked(self.tensor, self.place.stream)
 
     def _set(self, admission: Admission, slot: int, entry: bytes, held: Any) -> None:
-        admission.write(self.tensor.data_ptr() + (1 + slot) * self._entry_size, entry)
+        admission.write(self._first_entry + slot * self._entry_size, entry)
         admission.hold(self._held, slot, held)
 
 

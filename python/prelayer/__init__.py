@@ -4,6 +4,7 @@ from prelayer import ops
 from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
@@ -16,7 +17,9 @@ from prelayer.state.prompt_embeds import PromptEmbedsState
 from prelayer.state.rope_state import RopeState, SupportsMRoPE, get_rope_state
 
 __all__ = [
+    "MODELS_CONFIG_MAP",
     "BatchError",
+    "EngineConfig",
     "Family",
     "InputState",
     "Layout",
@@ -25,10 +28,12 @@ __all__ = [
     "RopeState",
     "Rotary",
     "SupportsMRoPE",
+    "VerifyAndUpdateConfig",
     "__version__",
     "build_layout",
     "get_rope_state",
     "known_families",
+    "load_config",
     "load_embeds",
     "load_soft_prompt",
     "ops",

@@ -30,7 +30,7 @@ def rope_index(
             continue
         t, h, w = (next(grids[kind]) // torch.tensor([1, 2, 2])).tolist()
         seconds = next(intervals) if kind == 2 else torch.tensor(1.0)
-        step = rate * (int(seconds) if fault in ("5.3.0", "5.12.1") else seconds)
+        step = rate * (int(seconds) if fault in ("4.57.1", "5.3.0", "5.12.1") else seconds)
         step = float(step) if fault == "float64" else step
         times = [cursor * step] * t if fault == "5.3.0" else [cursor + int(i * step) for i in range(t)]
         columns += [(time, cursor + y, cursor + x) for time in times for y in range(h) for x in range(w)]
@@ -42,6 +42,7 @@ def rope_index(
 @pytest.mark.parametrize(
     "fault, rows",
     [
+        ("4.57.1", ["0 1 2 2 2 2 2 2 5 6", "0 1 1 1 1 2", "0 1 2 2 6 6 10 10 11 12"]),
         ("5.3.0", ["0 1 4 4 4 4 4 4 5 6", "0 0 0 0 0 2", "0 1 8 8 8 8 8 8 4 5"]),
         ("5.12.1", ["0 1 2 2 2 2 2 2 5 6", "0 1 1 1 1 2", "0 1 2 2 6 6 10 10 4 5"]),
     ],
@@ -87,6 +88,7 @@ def swaps_axes(input_ids, image_grid_thw):
     "function, words",
     [
         (functools.partial(rope_index, fault="float64"), r"axis 0 \(time\).*\n.*video at 0\.\d+ s a grid"),
+        (functools.partial(rope_index, fault="4.57.1"), r"token 2 is at 1 on axis 0.*\n.*video at 0\.5 s a grid"),
         (functools.partial(rope_index, fault="delta"), "the delta is -1, expected 0\n  prompt    1 text"),
         (ignores_padding, "token 0 of row.*\n.*padded on the left"),
         (swaps_axes, r"token 2 is at \d on axis 1 \(height\)"),
@@ -124,6 +126,7 @@ def test_check_on_the_command_line(tmp_path, capsys):
         ("check no_such_module:f", "cannot import no_such_module"),
         ("check json:nothing", "json has no nothing"),
         ("check json:loads", "needs 's'"),
+        ("show qwen2_5vl --text 1", "qwen2_5_vl"),
         ("show qwen2_vl", "prompt is empty"),
         ("show qwen2_vl --audio 2", "takes no audio"),
         ("show neomme --video 2x64x64", "takes no video"),

@@ -79,6 +79,7 @@ def place(*media, config=QWEN, num_tokens=10):
         (lambda: build_layout({"model_type": "minicpmv4_7"}, [1], target_sizes=[[4, 4]]), "no image_token_id"),
         (lambda: build_layout({"model_type": "neomme"}, [5, 6, 6, 6, 7, 6]), "needs 6 tokens.*has 4"),
         (lambda: build_layout({"model_type": "qwen2_vl_text"}, P_IDS, image_grid_thw=P_GRID), "whole model's config"),
+        (lambda: build_layout({"model_type": "Qwen2_VL"}, P_IDS, image_grid_thw=P_GRID), "not read as 'qwen2_vl'"),
         (lambda: build_layout({}, P_IDS, image_grid_thw=P_GRID), "needs a model_type"),
         (lambda: build_layout(QWEN | {"vision_config": {"spatial_merge_size": 0}}, [1]), "spatial_merge_size.*0"),
         (lambda: build_layout(QWEN | {"vision_config": {"tokens_per_second": -1}}, [1]), "tokens_per_second.*-1"),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import bounded, positive, show
+from prelayer._files import misspelt
 from prelayer.config.reader import read_config
 from prelayer.positions.families import known_families
 from prelayer.positions.family import Family
@@ -115,6 +116,8 @@ def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain
         )
     elif not model_type and has_media:
         raise ValueError(f"config needs a model_type to place media, got {show(fields)}")
+    elif has_media and (meant := misspelt(model_type, _FAMILIES)):
+        raise ValueError(f"config's model_type is {show(model_type)}, which is not read as {meant!r}")
     return None
 
 

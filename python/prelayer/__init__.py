@@ -5,7 +5,11 @@ from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
+from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
+from prelayer.positions.families import known_families, register_family
+from prelayer.positions.family import Family
 from prelayer.positions.layout import Layout
+from prelayer.positions.media import Media
 from prelayer.rotary.module import Rotary
 from prelayer.state.faults import BatchError
 from prelayer.state.input_state import InputState
@@ -16,17 +20,25 @@ __all__ = [
     "MODELS_CONFIG_MAP",
     "BatchError",
     "EngineConfig",
+    "Family",
     "InputState",
     "Layout",
+    "Media",
     "PromptEmbedsState",
     "RopeState",
     "Rotary",
     "SupportsMRoPE",
     "VerifyAndUpdateConfig",
     "__version__",
+    "build_layout",
     "get_rope_state",
+    "known_families",
     "load_config",
     "load_embeds",
     "load_soft_prompt",
     "ops",
+    "place_media",
+    "position_ids",
+    "register_family",
+    "sequence_boundaries",
 ]

@@ -6,8 +6,10 @@
 
 #ifdef __CUDACC__
 #define PRELAYER_INLINE __host__ __device__ __forceinline__
+#define PRELAYER_NO_UNROLL _Pragma("unroll 1")  // a short loop is over before its unrolled form is set up
 #else
 #define PRELAYER_INLINE inline __attribute__((always_inline))
+#define PRELAYER_NO_UNROLL
 #endif
 
 namespace prelayer {
@@ -33,12 +35,12 @@ PRELAYER_INLINE To bit_cast(From value) {
 // A vector of int32 or int64. Strides are in bytes, here and in Matrix.
 struct Indices {
   const char* data = nullptr;
-  int64_t stride = 0;
+  uint32_t stride = 0;
   bool wide = false;
 
   // Two loads and no branch, so that a GPU overlaps the reads of several vectors.
-  PRELAYER_INLINE int64_t operator[](int64_t i) const {
-    const auto* word = reinterpret_cast<const int32_t*>(data + i * stride);
+  PRELAYER_INLINE int64_t operator[](uint32_t i) const {
+    const auto* word = reinterpret_cast<const int32_t*>(data + uint64_t{i} * stride);
     const int32_t low = word[0], high = word[wide];
     const auto upper = static_cast<uint32_t>(wide ? high : low >> 31);
     return static_cast<int64_t>(uint64_t{upper} << 32 | static_cast<uint32_t>(low));

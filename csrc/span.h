@@ -42,6 +42,7 @@ struct SpanList {
   PRELAYER_INLINE void visit(int64_t index, int num_dims, Visit visit) const {
     const bool is_float = fractional != 0;
     if (index >= end) {
+      PRELAYER_NO_UNROLL
       for (int axis = 0; axis < num_dims; ++axis) visit(axis, Position{delta, index, is_float});
       return;
     }
@@ -53,10 +54,12 @@ struct SpanList {
     const int32_t width = *shape++;
     if (width == 0) {
       const int32_t* values = shape + int64_t{k} * num_dims;
+      PRELAYER_NO_UNROLL
       for (int axis = 0; axis < num_dims; ++axis) visit(axis, Position{values[axis], 0, is_float});
       return;
     }
     const int64_t row = k / width, column = k % width;
+    PRELAYER_NO_UNROLL
     for (int axis = 0; axis < num_dims; ++axis) {
       const int64_t offset = column * shape[axis] + row * shape[num_dims + axis];
       visit(axis, Position{span[1 + axis], offset, is_float});

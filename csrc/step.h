@@ -70,6 +70,7 @@ PRELAYER_INLINE Fault check_text(const Step& step, int64_t index, int64_t delta)
 
 template <typename Visit>
 PRELAYER_INLINE void visit_all_axes(const Step& step, Position position, Visit visit) {
+  PRELAYER_NO_UNROLL
   for (int axis = 0; axis < step.num_dims; ++axis) visit(axis, position);
 }
 
@@ -82,6 +83,7 @@ PRELAYER_INLINE Fault visit_dense(const Step& step, int64_t slot, int64_t index,
     return kNoFault;
   }
   if (index >= step.max_model_len) return kBadPrefillLen;
+  PRELAYER_NO_UNROLL
   for (int axis = 0; axis < step.num_dims; ++axis) {
     const char* value = step.prefill_positions.at(slot * step.num_dims + axis, index);
     visit(axis, Position{*reinterpret_cast<const int32_t*>(value)});

@@ -97,7 +97,9 @@ class Argument {
     require_rank(1, "[n]");
     require_device_of(anchor);
     PRELAYER_REQUIRE(is_integer(), name, " must have dtype int32 or int64, got ", dtype_name());
-    return {data(), byte_stride(0), dtype == DType::kInt64};
+    const int64_t stride = size(0) > 1 ? byte_stride(0) : 0;
+    PRELAYER_REQUIRE(stride <= UINT32_MAX, name, " has entries ", stride, " bytes apart, over the limit of 4 GiB");
+    return {data(), static_cast<uint32_t>(stride), dtype == DType::kInt64};
   }
 
   Matrix matrix(const char* axes, const Argument& anchor) const {

@@ -24,6 +24,8 @@ struct CpuBackend {
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend>(library); }
 
+PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
+
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CpuBackend>(name); }
 
 }  // namespace prelayer

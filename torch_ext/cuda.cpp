@@ -48,6 +48,8 @@ struct CudaBackend {
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBackend>(library); }
 
+PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
+
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CudaBackend>(name); }
 
 }  // namespace prelayer

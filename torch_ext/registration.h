@@ -33,5 +33,3 @@ DirectOp find_direct(std::string_view name) {
 }  // namespace prelayer::ext
 
 #define PRELAYER_EXPORT extern "C" __attribute__((visibility("default")))
-
-PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { prelayer::ext::process_stamp = stamp; }

@@ -5,7 +5,7 @@
 
 // Tables are declared mutable: the kernels mark faults in them, and a compiler that took one for a constant
 // would bake today's requests into its graph.
-STABLE_TORCH_LIBRARY(prelayer, library) {
+static void define_ops(torch::stable::detail::StableLibrary& library) {
   library.def(
       "prepare_inputs(Tensor(a!) embeds, Tensor(b!) positions, Tensor(c!) row_table, Tensor(d!) "
       "position_table, "
@@ -39,3 +39,8 @@ STABLE_TORCH_LIBRARY(prelayer, library) {
     library.def(schema.c_str());
   }
 }
+
+STABLE_TORCH_LIBRARY(prelayer, library) { define_ops(library); }
+
+// Private: see checks.cpp.
+STABLE_TORCH_LIBRARY(prelayer_checks, library) { define_ops(library); }

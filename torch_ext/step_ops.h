@@ -162,7 +162,7 @@ void prepare_mrope_positions(Tensor positions, Tensor prefill_positions, Tensor 
   PRELAYER_REQUIRE(dense.dtype == DType::kInt32, "prefill_positions must have dtype int32, got ", dense.dtype_name());
   PRELAYER_REQUIRE(dense.size(0) % step.num_dims == 0, "prefill_positions must have a multiple of ", step.num_dims,
                    " rows, the axes of positions, got shape ", dense.shape());
-  const int64_t num_slots = dense.size(0) / step.num_dims;
+  const int64_t num_slots = count_of(dense, 0) / step.num_dims;
   step.max_model_len = dense.size(1);
   step.prefill_delta = bind_per_slot({"prefill_delta", prefill_delta}, num_slots, out);
   step.prefill_lens = bind_per_slot({"prefill_lens", prefill_lens}, num_slots, out);

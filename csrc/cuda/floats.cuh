@@ -8,6 +8,9 @@
 
 namespace prelayer::cuda {
 
+// An output of this size cannot stay in L2.
+constexpr int64_t kStreamingBytes = 32 << 20;
+
 template <typename T>
 constexpr int kPerVector = 16 / sizeof(T);
 
@@ -41,6 +44,16 @@ __device__ __forceinline__ uint4 narrow(const float* values) {
     }
   }
   return {words[0], words[1], words[2], words[3]};
+}
+
+// A streaming store is the first to leave L2.
+__device__ __forceinline__ void store_vector(void* row, uint32_t i, uint4 vector, bool streaming) {
+  uint4* address = static_cast<uint4*>(row) + i;
+  if (streaming) {
+    __stcs(address, vector);
+  } else {
+    *address = vector;
+  }
 }
 
 // Calls body with a value of the element type that `dtype` names.

@@ -11,24 +11,25 @@
 
 #ifdef TUNE
 inline int tune_pdl = 1;
-__constant__ int tune_trigger = 1;
 #endif
 
 namespace prelayer::cuda {
 
 constexpr int kWarp = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-__device__ __forceinline__ void wait_for_inputs() {
+template <typename Arguments>
+__device__ __forceinline__ void wait_for_inputs(const Arguments& arguments) {
+#if TUNE_WARM
+  int sum = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Arguments) / 4; i += 16) sum ^= reinterpret_cast<const int*>(&arguments)[i + threadIdx.z];
+  if (sum == 0x12345679 && threadIdx.z) __trap();
+#endif
 #if __CUDA_ARCH__ >= 900
-#if TUNE_TRIGGER == 2
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if TUNE_TRIGGER == 1
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 

@@ -6,10 +6,10 @@
 #ifndef TUNE
 #define TUNE_THREADS 128
 #define TUNE_UNITS 2
-#define TUNE_TRIGGER 1
 #define TUNE_MINB 8
-#define TUNE_CS 0
+#define TUNE_WARM 0
 #endif
+inline int tune_small = 128, tune_stream = 1;
 #include "floats.cuh"
 #include "launch.h"
 #include "overlap.cuh"
@@ -19,7 +19,6 @@ namespace {
 
 constexpr int kThreads = TUNE_THREADS;
 constexpr int kHeadsPerThread = TUNE_UNITS;
-constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 // Rows of `pitch` floats in shared memory: cos and sin of the first members, then of the second.
 struct Angles {
@@ -57,7 +56,10 @@ __device__ __forceinline__ void fill_angles(const Rotation& r, Token token, Angl
 }
 
 __device__ __forceinline__ float sum_over(int num_lanes, float value) {
-  for (int distance = num_lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < num_lanes) value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
   return value;
 }
 
@@ -67,13 +69,28 @@ __device__ __forceinline__ void load_floats(const float* from, float* to) {
   for (int i = 0; i < kCount; i += 4) widen<float>(*reinterpret_cast<const uint4*>(from + i), to + i);
 }
 
+struct Plan {
+  int32_t lane_bits;
+  int32_t heads_per_thread;
+  bool streaming;
+};
+
+// Copies the norm weights of q, then of k, to shared memory. The last threads do it, as the first have angles to find.
+__device__ __forceinline__ void stage_norms(const Rotation& r, int num_vectors, uint4* staged) {
+  for (int i = blockDim.x - 1 - threadIdx.x; i < 2 * num_vectors; i += blockDim.x) {
+    const char* weights = i < num_vectors ? r.q.norm : r.k.norm;
+    if (weights) staged[i] = reinterpret_cast<const uint4*>(weights)[i < num_vectors ? i : i - num_vectors];
+  }
+}
+
 // The usual case: everything is whole, aligned 16-byte vectors. 2^lane_bits lanes share a head, two vectors
 // each. The first of them hold the pairs; the others, if there is work on them, the channels that do not turn.
 template <typename T, bool kNorm, bool kReadsAdjacent, bool kWritesAdjacent>
 __global__ void __launch_bounds__(kThreads, TUNE_MINB)
-    vector_kernel(const int lane_bits, const __grid_constant__ Rotation r) {
+    vector_kernel(const Plan plan, const __grid_constant__ Rotation r) {
   constexpr int V = kPerVector<T>;
   extern __shared__ __align__(16) float shared[];
+  const int lane_bits = plan.lane_bits;
   const Token token(r);
   const int lane = threadIdx.x & ((1 << lane_bits) - 1);
   const int turning = r.num_pairs / V, skipped = r.offset / V, num_vectors = r.head_dim / V;
@@ -89,12 +106,13 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
   }
 
   const int heads_per_pass = blockDim.x >> lane_bits;
-  const int first_head = blockIdx.y * kHeadsPerThread * heads_per_pass + (threadIdx.x >> lane_bits);
+  const int first_head = blockIdx.y * plan.heads_per_thread * heads_per_pass + (threadIdx.x >> lane_bits);
   uint4 vectors[kHeadsPerThread][2] = {};
   uint4* outputs[kHeadsPerThread];
-  wait_for_inputs();
+  wait_for_inputs(r);
 #pragma unroll
   for (int h = 0; h < kHeadsPerThread; ++h) {
+    if (h > 0 && h >= plan.heads_per_thread) break;
     const int n = first_head + h * heads_per_pass;
     const bool is_q = n < r.q.num_heads;
     const Operand& operand = is_q ? r.q : r.k;
@@ -105,14 +123,17 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
       if (exists && from[v] < num_vectors)
-        vectors[h][v] = TUNE_CS & 1 ? __ldcs(input + from[v]) : __ldca(input + from[v]);
+        vectors[h][v] = input[from[v]];
     }
   }
   const Angles angles{shared, r.num_pairs};
+  auto* norms = reinterpret_cast<uint4*>(shared + 4 * r.num_pairs);
+  if constexpr (kNorm) stage_norms(r, num_vectors, norms);
   fill_angles(r, token, angles);  // its barrier also keeps every store behind every load
 
 #pragma unroll
   for (int h = 0; h < kHeadsPerThread; ++h) {
+    if (h > 0 && h >= plan.heads_per_thread) break;
     float x[2 * V];
     widen<T>(vectors[h][0], x), widen<T>(vectors[h][1], x + V);
     bool changed = turns;
@@ -121,13 +142,14 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
 #pragma unroll
       for (const float value : x) squares += value * value;
       const float factor = rsqrtf(__fdividef(sum_over(1 << lane_bits, squares), r.head_dim) + r.eps);
-      const char* weights = first_head + h * heads_per_pass < r.q.num_heads ? r.q.norm : r.k.norm;
-      changed |= weights != nullptr;
+      const bool is_q = first_head + h * heads_per_pass < r.q.num_heads;
+      const bool normed = (is_q ? r.q.norm : r.k.norm) != nullptr;
+      changed |= normed;
 #pragma unroll
       for (int v = 0; v < 2; ++v) {
-        if (weights == nullptr || from[v] >= num_vectors) continue;
+        if (!normed || from[v] >= num_vectors) continue;
         float w[V];
-        widen<T>(reinterpret_cast<const uint4*>(weights)[from[v]], w);
+        widen<T>(norms[from[v] + (is_q ? 0 : num_vectors)], w);
 #pragma unroll
         for (int i = 0; i < V; ++i) x[v * V + i] *= factor * w[i];
       }
@@ -154,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
     for (int v = 0; v < 2; ++v) {
       if (outputs[h] == nullptr || to[v] >= num_vectors) continue;
       const uint4 result = changed ? narrow<T>(y + v * V) : vectors[h][v];
-      TUNE_CS & 2 ? __stcs(outputs[h] + to[v], result) : __stwb(outputs[h] + to[v], result);
+      store_vector(outputs[h], to[v], result, plan.streaming);
     }
   }
 }
@@ -173,7 +195,7 @@ __global__ void __launch_bounds__(kThreads) element_kernel(const __grid_constant
   const Angles angles{shared, r.num_pairs};
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   float* x = shared + 4 * r.num_pairs + warp * r.head_dim;
-  wait_for_inputs();
+  wait_for_inputs(r);
   fill_angles(r, token, angles);
 
   for (int n = warp; n < r.q.num_heads + r.k.num_heads; n += kThreads / kWarp) {
@@ -232,15 +254,18 @@ cudaError_t launch(const Rotation& r, cudaStream_t stream) {
     const size_t bytes = angle_bytes + kThreads / kWarp * r.head_dim * sizeof(float);
     return launch_overlapped<element_kernel<T>>(num_tokens, kThreads, bytes, stream, r);
   }
-  const int64_t warps = ceil_div(ceil_div(num_heads, kHeadsPerThread) * lanes, kWarp);
+  const int64_t head_bytes = r.head_dim * sizeof(T);
+  const Plan plan{std::countr_zero(lanes), num_tokens <= tune_small ? 1 : kHeadsPerThread,
+                  tune_stream && int64_t{num_tokens} * num_heads * head_bytes >= kStreamingBytes};
+  const size_t shared_bytes = angle_bytes + (norm ? 2 * head_bytes : 0);
+  const int64_t warps = ceil_div(ceil_div(num_heads, plan.heads_per_thread) * lanes, kWarp);
   const uint32_t groups = ceil_div(warps, kThreads / kWarp), threads = ceil_div(warps, groups) * kWarp;
   return with_flag(norm, [&](auto with_norm) {
     return with_flag(r.reads_adjacent, [&](auto reads) {
       return with_flag(r.writes_adjacent, [&](auto writes) {
         constexpr auto kernel =
             vector_kernel<T, decltype(with_norm)::value, decltype(reads)::value, decltype(writes)::value>;
-        return launch_overlapped<kernel>({num_tokens, groups}, threads, angle_bytes, stream, std::countr_zero(lanes),
-                                         r);
+        return launch_overlapped<kernel>({num_tokens, groups}, threads, shared_bytes, stream, plan, r);
       });
     });
   });

@@ -1,5 +1,5 @@
-// A block writes the embedding rows of a few consecutive tokens. One thread for each token finds its source;
-// then all copy, as if the rows were one array.
+// A block writes the embedding rows of a few consecutive tokens. Its first warp finds their sources; then all
+// copy, as if the rows were one array.
 #pragma once
 
 #include "../step.h"
@@ -17,8 +17,37 @@ struct RowPlan {
   uint32_t row_vectors;  // 0 unless rows of embeds and of the weight are whole, aligned 16-byte vectors
   uint32_t reciprocal;   // 2^31 / row_vectors rounded up, or 0 with one token to a block
   bool streaming;        // the output is too large to stay in L2, so it need not push other data out
-  bool prefetch, bulk;
+  bool bypass, ballot;
 };
+
+// The last request that starts at or before `token`, found 32 ways at a time by a whole warp.
+__device__ __forceinline__ int32_t search_requests(const Batch& batch, int32_t token) {
+  int32_t first = 0;
+  for (uint32_t count = batch.num_reqs; count > 1;) {
+    const uint32_t gap = (count + kWarp - 1) / kWarp, probe = threadIdx.x % kWarp * gap;
+    const bool passed = probe == 0 || (probe < count && batch.query_start_loc[first + probe] <= token);
+    const uint32_t skipped = (__popc(__ballot_sync(kAllLanes, passed)) - 1) * gap;
+    first += skipped;
+    count = min(gap, count - skipped);
+  }
+  return first;
+}
+
+// Called by a whole warp, whose tokens start at `first`.
+template <Op op>
+__device__ __forceinline__ RowSource find_source(const Step& step, int32_t first, int32_t token, const char* weight_row, bool ballot) {
+  const Batch& batch = step.batch;
+  if (batch.num_reqs == 0) return {};
+  const bool usable = tables_usable<op>(step);
+  int32_t b = batch.guess(token);
+  Request request = batch[b];
+  if (const bool missed = !request.covers(token); ballot && __any_sync(kAllLanes, missed)) {
+    const int32_t found = search_requests(batch, first);
+    if (missed) request = batch[b = found];
+  }
+  request = batch.owner(token, b, request);
+  return usable && batch.has_slot(request.slot) ? row_source(step, request, token, weight_row) : RowSource{};
+}
 
 // For odd sizes, unaligned rows and strided columns.
 template <Op op, typename T>
@@ -55,104 +84,78 @@ __device__ __forceinline__ uint4 scale_vector(uint4 vector, float scale) {
   return narrow<T>(values);
 }
 
-__device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i) {
-  return __ldca(reinterpret_cast<const uint4*>(row) + i);
+__device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i, bool bypass = false) {
+  const uint4* address = reinterpret_cast<const uint4*>(row) + i;
+  __builtin_assume(__isGlobal(address));
+  if (!bypass) return *address;
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
 }
 
 template <Op op, typename T, bool kScaled>
-__device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan, int32_t block) {
-  __shared__ __align__(16) char storage[kMaxTokensPerBlock * sizeof(RowSource)];
-  auto* sources = reinterpret_cast<RowSource*>(storage);
-  const int32_t first = block * plan.tokens_per_block;
-  const int32_t count = min(plan.tokens_per_block, step.batch.num_tokens - first);
-  const int32_t token = first + min(static_cast<int32_t>(threadIdx.x), count - 1);
-  const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
-  if (plan.prefetch && threadIdx.x < step.batch.num_reqs) {
-    const Batch& b = step.batch;
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(b.query_start_loc.data + threadIdx.x * b.query_start_loc.stride));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(b.idx_mapping.data + threadIdx.x * b.idx_mapping.stride));
-  }
-
-  bool usable = false;
-  Request request;
-  if (threadIdx.x < count) {
-    usable = tables_usable<op>(step);
-    request = step.batch.owner(token);
-  }
-  const char* weight_row = op == Op::kPrepareInputs ? step.look_up(id) : nullptr;
-
-  // A small batch waits on latency, and is mostly decoding: fetch the id's row while the entry is on its way.
-  uint4 vectors[kLoads];
-  const bool early = plan.tokens_per_block == 1 && weight_row != nullptr && !plan.bulk;
-#pragma unroll
-  for (int k = 0; k < kLoads; ++k) {
-    const uint32_t i = threadIdx.x + k * kThreads;
-    if (early && i < plan.row_vectors) vectors[k] = load_vector(weight_row, i);
-  }
-
-  RowSource mine;
-  if (usable && step.batch.has_slot(request.slot)) mine = row_source(step, request, token, weight_row);
-#ifdef TUNE
-  if (plan.bulk) {
-    extern __shared__ __align__(128) char stage[];
-    if (threadIdx.x >= count) return;
-    const uint32_t bytes = plan.row_vectors * 16, bar = __cvta_generic_to_shared(storage + 8 * threadIdx.x);
-    const uint32_t at = __cvta_generic_to_shared(stage) + threadIdx.x * bytes;
-    asm volatile(
-        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-            "r"(bar)
-        : "memory");
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(at),
-                 "l"(mine.data), "r"(bytes), "r"(bar)
-                 : "memory");
-    uint32_t done = 0;
-    while (!done)
-      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(done)
-                   : "r"(bar)
-                   : "memory");
-    if (plan.streaming) {
-      uint64_t policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
-                       step.embeds.row(token)),
-                   "r"(at), "r"(bytes), "l"(policy)
-                   : "memory");
-    } else
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(step.embeds.row(token)), "r"(at),
-                   "r"(bytes)
-                   : "memory");
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-    return;
-  }
-#endif
-  if (threadIdx.x < count) sources[threadIdx.x] = mine;
-  if (__syncthreads_or(reinterpret_cast<uintptr_t>(mine.data) % 16 != 0) || plan.row_vectors == 0) {
-    return copy_elements<op, T>(step, first, count, sources);
-  }
-
+__device__ __forceinline__ void copy_rows(const Step& step, const RowPlan& plan, int32_t first, int32_t count,
+                                          const RowSource* sources) {
   const uint32_t total = count * plan.row_vectors;
   char* out = step.embeds.row(first);
-  bool loaded = early && sources[0].from_weight;
-  for (uint32_t start = threadIdx.x; start < total; start += kLoads * kThreads, loaded = false) {
-    if (!loaded) {
+  for (uint32_t start = threadIdx.x; start < total; start += kLoads * kThreads) {
+    uint4 vectors[kLoads];
 #pragma unroll
-      for (int k = 0; k < kLoads; ++k) {
-        const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
-        const char* from = i < total ? sources[row].data : nullptr;
-        vectors[k] = from ? load_vector(from, i - row * plan.row_vectors) : uint4{};
-      }
+    for (int k = 0; k < kLoads; ++k) {
+      const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
+      const char* from = i < total ? sources[row].data : nullptr;
+      vectors[k] = from ? load_vector(from, i - row * plan.row_vectors, TUNE_BYPASS) : uint4{};
     }
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
       const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
       if (i >= total || (op == Op::kOverlayEmbeds && sources[row].data == nullptr)) continue;
       if (kScaled && sources[row].from_weight) vectors[k] = scale_vector<T>(vectors[k], step.embed_scale);
-      uint4* to = reinterpret_cast<uint4*>(out + row * step.embeds.row_stride) + (i - row * plan.row_vectors);
-      plan.streaming ? __stcs(to, vectors[k]) : __stwb(to, vectors[k]);
+      store_vector(out + row * step.embeds.row_stride, i - row * plan.row_vectors, vectors[k], plan.streaming);
     }
   }
+}
+
+// A small step waits on latency, and is mostly decoding. So all warps but the first copy the id's row at once, and
+// the block starts again if that was the wrong one.
+template <typename T, bool kScaled>
+__device__ __forceinline__ void copy_on_trust(const Step& step, const RowPlan& plan, int32_t token, const char* row) {
+  constexpr int kCopiers = TUNE_COPIERS;
+  char* out = step.embeds.row(token);
+#pragma unroll 1
+  for (uint32_t start = threadIdx.x - kWarp; start < plan.row_vectors; start += kLoads * kCopiers) {
+    uint4 vectors[kLoads];
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      if (start + k * kCopiers < plan.row_vectors) vectors[k] = load_vector(row, start + k * kCopiers);
+    }
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      if (start + k * kCopiers >= plan.row_vectors) continue;
+      store_vector(out, start + k * kCopiers, kScaled ? scale_vector<T>(vectors[k], step.embed_scale) : vectors[k], false);
+    }
+  }
+}
+
+// With kTrusting, a block has one token, whole vectors, and more than kThreads threads.
+template <Op op, typename T, bool kScaled, bool kTrusting>
+__device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan, int32_t block) {
+  __shared__ __align__(16) char storage[kMaxTokensPerBlock * sizeof(RowSource)];
+  auto* sources = reinterpret_cast<RowSource*>(storage);
+  const int32_t first = kTrusting ? block : block * plan.tokens_per_block;
+  const int32_t count = kTrusting ? 1 : min(plan.tokens_per_block, step.batch.num_tokens - first);
+  RowSource mine;
+  if (threadIdx.x < kWarp) {
+    const int32_t token = first + min(static_cast<int32_t>(threadIdx.x), count - 1);
+    const char* weight_row = op == Op::kPrepareInputs ? step.look_up(step.input_ids[token]) : nullptr;
+    sources[threadIdx.x] = mine = find_source<op>(step, first, token, weight_row, plan.ballot);
+  } else if constexpr (kTrusting) {
+    if (const char* row = step.look_up(step.input_ids[first])) copy_on_trust<T, kScaled>(step, plan, first, row);
+  }
+  const bool unaligned = __syncthreads_or(reinterpret_cast<uintptr_t>(mine.data) % 16 != 0);
+  if (kTrusting && (sources[0].from_weight || threadIdx.x >= kThreads)) return;
+  if (unaligned || plan.row_vectors == 0) return copy_elements<op, T>(step, first, count, sources);
+  copy_rows<op, T, kScaled>(step, plan, first, count, sources);
 }
 
 }  // namespace prelayer::cuda

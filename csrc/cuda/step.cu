@@ -6,10 +6,12 @@
 #ifndef TUNE
 #define TUNE_THREADS 128
 #define TUNE_LOADS 4
-#define TUNE_TRIGGER 1
 #define TUNE_MINB 10
+#define TUNE_WARM 0
+#define TUNE_BYPASS 0
+#define TUNE_COPIERS 128
 #endif
-inline int tune_bytes = 14336, tune_stream = 1, tune_prefetch = 1, tune_bulk = 0;
+inline int tune_bytes = 7168, tune_stream = 0, tune_trust = 1, tune_ballot = 1, tune_skip = 0;
 #include "faults.cuh"
 #include "launch.h"
 #include "rows.cuh"
@@ -19,7 +21,6 @@ namespace {
 
 // Tokens share a block, and one search, only while this many blocks remain to fill the GPU.
 constexpr int64_t kMinRowBlocks = 1024;
-constexpr int64_t kStreamingBytes = 32 << 20;
 
 struct Plan {
   uint32_t first_audit_block;
@@ -27,11 +28,13 @@ struct Plan {
   RowPlan rows;
 };
 
-template <Op op, typename T, bool kScaled>
-__global__ void __launch_bounds__(kThreads, TUNE_MINB) step_kernel(const Plan plan, const __grid_constant__ Step step) {
-  wait_for_inputs();
+template <Op op, typename T, bool kScaled, bool kTrusting = false>
+__global__ void __launch_bounds__(kTrusting ? kWarp + TUNE_COPIERS : kThreads, kTrusting ? 4 : TUNE_MINB) step_kernel(const Plan plan, const __grid_constant__ Step step) {
+  wait_for_inputs(step);
   if (blockIdx.x >= plan.first_row_block) {
-    if constexpr (writes_rows(op)) write_rows<op, T, kScaled>(step, plan.rows, blockIdx.x - plan.first_row_block);
+    if constexpr (writes_rows(op)) write_rows<op, T, kScaled, kTrusting>(step, plan.rows, blockIdx.x - plan.first_row_block);
+  } else if (kTrusting && threadIdx.x >= kThreads) {
+    return;
   } else if (blockIdx.x >= plan.first_audit_block) {
     const int32_t b = (blockIdx.x - plan.first_audit_block) * kThreads + threadIdx.x;
     if (b <= step.batch.num_reqs) audit_request<op>(step, b);
@@ -60,8 +63,7 @@ RowPlan plan_rows(const Step& step, bool looks_up) {
     plan.reciprocal = plan.tokens_per_block == 1 ? 0 : ceil_div(int64_t{1} << 31, plan.row_vectors);
   }
   plan.streaming = tune_stream && num_tokens * row_bytes >= kStreamingBytes;
-  plan.prefetch = tune_prefetch;
-  plan.bulk = tune_bulk;
+  plan.ballot = tune_ballot;
   return plan;
 }
 
@@ -76,11 +78,15 @@ cudaError_t launch_step(const Step& step, cudaStream_t stream) {
     plan.rows = plan_rows(step, op == Op::kPrepareInputs);
     const uint32_t blocks = plan.first_row_block + ceil_div(step.batch.num_tokens, plan.rows.tokens_per_block);
 #ifdef TUNE
-    return launch_overlapped<step_kernel<op, __nv_bfloat16, false>>(
-        blocks, kThreads, tune_bulk ? plan.rows.tokens_per_block * plan.rows.row_vectors * 16 : 0, stream, plan, step);
+    if (tune_skip == 1) plan.first_audit_block = plan.first_row_block = 0;
+    const uint32_t n = tune_skip == 2 ? plan.first_row_block : plan.first_row_block + ceil_div(step.batch.num_tokens, plan.rows.tokens_per_block);
+    if (tune_trust && step.batch.num_tokens <= 512 && plan.rows.row_vectors)
+      return launch_overlapped<step_kernel<op, __nv_bfloat16, false, true>>(n, kWarp + TUNE_COPIERS, 0, stream, plan, step);
+    return launch_overlapped<step_kernel<op, __nv_bfloat16, false>>(n, kThreads, 0, stream, plan, step);
 #else
     return with_float_type(step.embeds.dtype, [&]<typename T>(T) {
       if constexpr (op == Op::kPrepareInputs) {
+        if (step.batch.num_tokens <= 512 && plan.rows.row_vectors && step.embed_scale == 1.0f) return launch_overlapped<step_kernel<op, T, false, true>>(blocks, kWarp + TUNE_COPIERS, 0, stream, plan, step);
         if (step.embed_scale != 1.0f) {
           return launch_overlapped<step_kernel<op, T, true>>(blocks, kThreads, 0, stream, plan, step);
         }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, show
 from prelayer.cli.terminal import describe, note
+from prelayer.ops import backend
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     try:
+        backend.require_wanted()
         status: int = args.run(args)
         sys.stdout.flush()
         return status

@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 from prelayer._version import __version__
-from prelayer.ops import loading
+from prelayer.ops import backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,22 +16,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    missing = loading.why_no_cuda() or (None if torch.cuda.is_available() else "torch sees no GPU")
+    name, reason, _ = backend.CHOICE
+    if name is not None and not torch.cuda.is_available():
+        name, reason = None, "torch sees no GPU"
     facts = {
         "prelayer": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{name: _installed(name) for name in ("safetensors", "transformers")},
+        **{package: _installed(package) for package in ("safetensors", "transformers", "triton")},
         "platform": platform.platform(),
-        "device": f"cpu ({torch.get_num_threads()} threads)" if missing else f"cuda ({torch.cuda.get_device_name()})",
-        "backend": "cpu" if missing else "cuda",
-        "backend_reason": missing or "the CUDA library is loaded and torch sees a GPU",
+        "device": f"cuda ({torch.cuda.get_device_name()})" if name else f"cpu ({torch.get_num_threads()} threads)",
+        "backend": name or "cpu",
+        "backend_reason": reason,
     }
     if args.json:
         print(json.dumps(facts))
     else:
-        for name, value in facts.items():
-            print(f"{name.replace('_', ' '):16}{value or 'not installed'}")
+        for label, value in facts.items():
+            print(f"{label.replace('_', ' '):16}{value or 'not installed'}")
     return 0
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from prelayer import _host
-from prelayer.ops import loading
+from prelayer.ops import backend
 
 _OBSERVERS = (
     torch._C._is_torch_function_mode_enabled,
@@ -26,7 +26,7 @@ def fastest(name: str) -> Callable[..., None]:
     """The in-place op of that name. Pass every argument of its schema, by position."""
     op = getattr(torch.ops.prelayer, name).default
     written = [i for i, a in enumerate(op._schema.arguments) if a.is_write and not a.name.endswith("_table")]
-    direct = _host.DirectCall(*loading.direct_addresses(name), written, _OBSERVERS).run
+    direct = _host.DirectCall(*backend.direct_addresses(name), written, _OBSERVERS).run
 
     def call(*arguments: Any) -> None:
         if is_dynamo_compiling() or not direct(arguments):

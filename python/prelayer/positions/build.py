@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show, whole
-from prelayer.ops.loading import why_no_cuda
+from prelayer.ops import backend
 from prelayer.positions.arrays import token_table
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
 from prelayer.positions.finders import find_items
@@ -105,7 +105,7 @@ def position_ids(
     spans = [lay_out(rule, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
 
     device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
-    on_gpu = device.type == "cuda" and why_no_cuda() is None
+    on_gpu = device.type == "cuda" and backend.CHOICE.name is not None
     fill = fill_on_device if on_gpu else fill_on_host
     fractional, (rows, length) = rule.fractional, ids.shape
     dtype = torch.float32 if fractional else torch.int64

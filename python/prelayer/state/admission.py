@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
-from prelayer.ops import loading
+from prelayer.ops import backend
 
 # One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size in all, and their entries.
 _MAX_INLINE_BYTES = 3840
@@ -43,9 +43,10 @@ class Place:
             raise ValueError(f"device must name a CPU or CUDA device, got {show(device)}") from error
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"device must be a CPU or CUDA device, got '{device}'")
+        backend.require_wanted()
         self.device = torch.device("cpu")
         if device.type == "cuda":
-            loading.cuda_library()
+            backend.require_gpu()
             if (device.index or 0) >= torch.cuda.device_count():
                 raise ValueError(f"device is '{device}', but there are {torch.cuda.device_count()} GPUs")
             self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
@@ -128,6 +129,4 @@ class Admission:
             # As Inductor does: torch.cuda.current_stream would build a Stream object at every call.
             if torch._C._cuda_getCurrentRawStream(index) != handle:
                 stream.wait_stream(torch.cuda.current_stream(index))
-            error = loading.cuda_library().prelayer_write(script, len(script), handle)
-        if error is not None:
-            raise RuntimeError(f"prelayer could not launch a kernel: {error.decode()}")
+            backend.write(script, stream, handle)

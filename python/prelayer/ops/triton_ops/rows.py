@@ -1,0 +1,77 @@
+"""Embedding rows, as in csrc/tables.h and csrc/cuda/rows.cuh. A matrix is (address, row stride, column stride)."""
+
+import triton
+import triton.language as tl
+
+from prelayer.ops.triton_ops.memory import INT32, anywhere, last_at_most, multiple, pointer, read32, read64
+
+ENTRY_BYTES = tl.constexpr(48)
+_SPAN_BYTES = tl.constexpr(24)
+
+
+@triton.jit
+def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The address of the row that a span gives the token at `index`, or 0. An index of -1 reads nothing."""
+    entry = table + (1 + slot) * ENTRY_BYTES
+    span = entry + _SPAN_BYTES
+    start, stop = read32(span, index >= 0), read32(span + 4, index >= 0)
+    later = (index >= stop) & (index < read32(entry + 12, index >= 0))
+    if anywhere(later):
+        spans = read64(entry + 16, later)
+        found = last_at_most((spans, _SPAN_BYTES, INT32), read32(entry + 8, later), index)
+        span = tl.where(later, spans + found * _SPAN_BYTES, span)
+        start, stop = read32(span, index >= 0), read32(span + 4, index >= 0)
+    covered = (index >= start) & (index < stop)
+    return read64(span + 8, covered) + (index - start) * read64(span + 16, covered)
+
+
+@triton.jit
+def _copy(
+    source: tl.tensor, target: tl.tensor, exists: tl.tensor, writes: tl.tensor, scaled: tl.tensor, scale: tl.tensor, any_scaled: tl.tensor
+) -> None:
+    values = tl.load(source, exists, 0.0)
+    if any_scaled:
+        values = tl.where(scaled[:, None], (values.to(tl.float32) * scale).to(values.dtype), values)
+    tl.store(target, values, writes)
+
+
+@triton.jit
+def copy_rows(
+    embeds: tl.tuple,
+    token: tl.tensor,
+    hidden: tl.tensor,
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    writes: tl.tensor,
+    scaled: tl.tensor,
+    scale: tl.tensor,
+    vectors: tl.tensor,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Copies from the addresses in `source`, or zeros for 0. `vectors`: all but the sources fit 16-byte moves."""
+    target, exists, any_scaled = embeds[0] + token * embeds[1], writes & (source != 0), scale != 1.0
+    first = tl.zeros((), tl.int32)
+    if (vectors != 0) & ~anywhere(source % 16 != 0):
+        count = multiple(hidden.to(tl.int32), 128 // DTYPE.primitive_bitwidth)
+        reads, stores = pointer(multiple(source, 16), DTYPE)[:, None], pointer(multiple(target, 16), DTYPE)[:, None]
+        while first < count:
+            column = tl.multiple_of(first, WIDTH) + tl.arange(0, WIDTH)[None, :]
+            inside = column < count
+            _copy(
+                reads + column, stores + column, exists[:, None] & inside, writes[:, None] & inside, scaled, scale, any_scaled
+            )
+            first += WIDTH
+    else:
+        while first < hidden:
+            narrow = first + tl.arange(0, 128)[None, :]
+            _copy(
+                pointer(source[:, None] + narrow * source_stride[:, None], DTYPE),
+                pointer(target[:, None] + narrow * embeds[2], DTYPE),
+                exists[:, None] & (narrow < hidden),
+                writes[:, None] & (narrow < hidden),
+                scaled,
+                scale,
+                any_scaled,
+            )
+            first += 128

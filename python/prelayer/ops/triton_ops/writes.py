@@ -1,0 +1,27 @@
+"""Admission's writes, as in csrc/cuda/writes.cu. The script is uploaded first, from pinned memory."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from prelayer.ops.triton_ops.memory import kernel, pointer, read32
+
+
+@kernel
+def _writes_kernel(at: tl.int64, end: tl.int64) -> None:
+    while at < end:
+        target = (read32(at + 4, True) << 32) | (read32(at, True) & 0xFFFFFFFF)
+        size = read32(at + 8, True)
+        byte = 4 * tl.arange(0, 1024)  # a whole script has fewer words
+        tl.store(pointer(target + byte, tl.int32), read32(at + 12 + byte, byte < size).to(tl.int32), byte < size)
+        at += 12 + size
+
+
+def apply_script(script: Tensor) -> None:
+    _writes_kernel[(1,)](script.data_ptr(), script.data_ptr() + len(script))
+
+
+def write(script: bytes, stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        pinned = torch.frombuffer(bytearray(script), dtype=torch.uint8).pin_memory()
+        apply_script(pinned.to(stream.device, non_blocking=True))

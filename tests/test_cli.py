@@ -25,17 +25,25 @@ def serve(tmp_path, capsys, lines, *flags):
 
 @pytest.mark.weights
 @pytest.mark.parametrize(
-    "flags",
+    "flags, step",
     [
-        pytest.param([], marks=pytest.mark.compiles),
-        pytest.param(["--max-batch-tokens", "16"], marks=pytest.mark.compiles),
-        ["--max-batch-tokens", "16", "--no-compile"],
+        (["--max-adapters", "2", "--no-compile"], 1),
+        pytest.param(["--max-batch-tokens", "16"], 16, marks=pytest.mark.compiles),
     ],
-    ids=" ".join,
+    ids=["every case", "compiled, in chunks"],
 )
-def test_generate_answers_as_transformers_and_peft_do(tmp_path, capsys, flags):
-    cases = [case for case in EXPECTED if case["adapter"] in (None, "capitals", "sentiment", "text-init")]
-    lines = [{"prompt": c["prompt"], "adapter": c["adapter"] and str(adapter_path(c["adapter"]))} for c in cases]
+def test_generate_answers_as_transformers_and_peft_do(tmp_path, capsys, flags, step):
+    cases = [case for case in EXPECTED if case["adapter"] not in ("lora", "prefix-tuning")]
+    assert len(cases) == 44
+    cases = sorted(cases[::step], key=lambda case: case["prompt"] != EXPECTED[0]["prompt"])
+    lines = [
+        {
+            "prompt": c["prompt"],
+            "adapter": c["adapter"] and str(adapter_path(c["adapter"])),
+            "task_id": c.get("task_id"),
+        }
+        for c in cases
+    ]
     table = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL).get_input_embeddings().weight.detach()
     save_file({"rows": table[cases[0]["prompt_token_ids"]]}, tmp_path / "question.safetensors")
     lines += [
@@ -43,7 +51,7 @@ def test_generate_answers_as_transformers_and_peft_do(tmp_path, capsys, flags):
         {"prompt_token_ids": cases[0]["prompt_token_ids"]},
     ]
     status, answers = serve(tmp_path, capsys, lines, *flags)
-    assert (status, len(cases)) == (0, 16)
+    assert status == 0
     assert [answer["token_ids"] for answer in answers] == [case["token_ids"] for case in [*cases, cases[0], cases[0]]]
     assert answers[0]["text"].startswith("The capital of France is Paris.")
 

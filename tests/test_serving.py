@@ -1,23 +1,13 @@
 """The hook into transformers' engine, on small random models, against each request served alone."""
 
+import dataclasses
+
 import pytest
 import torch
-from prelayer import InputState
+from adapter_support import HIDDEN, VOCAB, random_model, saved_adapter
+from prelayer import InputState, PromptAdapterModel
 from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
 from prelayer.integrations.serving import Request, generate
-from transformers import AutoConfig, AutoModelForCausalLM
-
-HIDDEN, VOCAB = 72, 300
-
-
-def random_model(device, model_type="llama", **options):
-    """SmolLM2's architecture, small. Large weights make the next token depend on every row."""
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB}
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
-    config = AutoConfig.for_model(
-        model_type, **sizes, **heads, tie_word_embeddings=True, initializer_range=0.3, max_position_embeddings=128
-    )
-    return AutoModelForCausalLM.from_config(config, **options).to(device).eval()
 
 
 @torch.no_grad()
@@ -63,6 +53,44 @@ def test_a_mixed_batch_answers_as_each_request_alone(device, options):
     results = generate(model, requests, max_new_tokens=6, page_size=4, **{"compile": False, **options})
     assert [result.token_ids for result in results] == expected
     assert alone(model, requests[0]) == expected[0]
+
+
+@pytest.mark.parametrize("max_adapters", [1, 2, 64])
+def test_requests_wait_for_a_place_for_their_adapter(tmp_path, device, monkeypatch, max_adapters):
+    model, rows = random_model(device), {i: torch.randn(8 + i % 2, HIDDEN) for i in range(1, 6)}
+    adapters = {i: saved_adapter(tmp_path, i, rows[i]) for i in rows}
+    wanted = [(i, [5, 6, 7 + turn]) for turn in range(2) for i in (1, 2, None, 3, 4, 5)]
+    expected = [alone(model, Request(ids, rows.get(i))) for i, ids in wanted]
+    reads, read, in_use, admit = [], PromptAdapterModel.from_local_checkpoint, [], InputHook.admit
+
+    def counting_admit(hook, *args):
+        ids = admit(hook, *args)
+        in_use.append(sum(slot.num_requests > 0 for slot in hook._slots))
+        return ids
+
+    monkeypatch.setattr(PromptAdapterModel, "from_local_checkpoint", lambda p, **k: (reads.append(p), read(p, **k))[1])
+    monkeypatch.setattr(InputHook, "admit", counting_admit)
+    requests = [Request(ids, adapter=adapters.get(i)) for i, ids in wanted]
+    results = generate(model, requests, max_new_tokens=6, page_size=4, max_adapters=max_adapters, compile=False)
+    assert [result.token_ids for result in results] == expected
+    assert (len(reads), max(in_use)) == (5, min(max_adapters, 5))
+
+
+def test_a_bad_adapter_fails_alone(tmp_path):
+    model, rows, embeds = random_model("cpu"), torch.randn(3, HIDDEN), torch.randn(2, HIDDEN)
+    good, cut = saved_adapter(tmp_path, 1, rows), saved_adapter(tmp_path, 2, rows)
+    (tmp_path / "adapter-2" / "adapter_model.safetensors").write_bytes(b"cut")
+    bad = {
+        "not a whole safetensors file": Request([1], adapter=cut),
+        "adapter-3 must have shape [n, 72], got [3, 8]": Request(adapter=saved_adapter(tmp_path, 3, torch.ones(3, 8))),
+        "another id": Request([1], adapter=dataclasses.replace(good, prompt_adapter_id=2)),
+        "not both": Request([1], soft_prompt=rows, adapter=good),
+        "must be a PromptAdapterRequest": Request([1], adapter="folder"),
+    }
+    requests = [*bad.values(), Request([1], prompt_embeds=embeds, adapter=good)]
+    *failed, last = generate(model, requests, max_new_tokens=6, max_adapters=1, compile=False)
+    assert [words in result.error for words, result in zip(bad, failed, strict=True)] == [True] * len(bad)
+    assert last.token_ids == alone(model, Request([1], rows, embeds))
 
 
 def test_a_model_that_scales_its_embeddings(device):

@@ -3,7 +3,11 @@
 from prelayer import ops
 from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
+from prelayer.adapters.keys import block_keys
+from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager, WorkerPromptAdapterManager
+from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.positions.layout import Layout
 from prelayer.rotary.module import Rotary
 from prelayer.state.faults import BatchError
@@ -14,12 +18,19 @@ from prelayer.state.rope_state import RopeState, SupportsMRoPE, get_rope_state
 __all__ = [
     "BatchError",
     "InputState",
+    "LRUCacheWorkerPromptAdapterManager",
     "Layout",
+    "PromptAdapterConfig",
+    "PromptAdapterMapping",
+    "PromptAdapterModel",
+    "PromptAdapterRequest",
     "PromptEmbedsState",
     "RopeState",
     "Rotary",
     "SupportsMRoPE",
+    "WorkerPromptAdapterManager",
     "__version__",
+    "block_keys",
     "get_rope_state",
     "load_embeds",
     "load_soft_prompt",

@@ -1,1 +1,1 @@
-"""Rows that come from files: soft prompts and prompt embeddings."""
+"""Soft prompts and prompt embeddings: their files, the managers that cache them, and prefix-cache keys."""

@@ -2,33 +2,112 @@
 
 import os
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from prelayer._checks import show
-from prelayer._files import read_object
-from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors
+from prelayer._checks import INT32_MAX, bounded, show
+from prelayer._files import misspelt, read_object
+from prelayer.adapters.digests import hash_once
+from prelayer.adapters.folders import AdapterFolder, find_adapter
+from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors, read_torch_weights
+
+_MULTITASK = "MULTITASK_PROMPT_TUNING"
+# P-tuning and CPT save their encoder's output, so their files are those of prompt tuning.
+_KINDS = ("PROMPT_TUNING", "P_TUNING", "CPT", _MULTITASK)
+_OTHER_KINDS = {
+    "LORA": "LoRA changes the model's weights",
+    "PREFIX_TUNING": "prefix tuning adds keys and values to every layer",
+}
+_FACTORS = ("prefix_task_cols", "prefix_task_rows")
+
+
+class SavedAdapter(NamedTuple):
+    """What an adapter's config says of it."""
+
+    folder: AdapterFolder
+    num_virtual_tokens: int
+    num_stacks: int  # 2 if an encoder's rows are followed by as many for the decoder
+    token_dim: int | None
+    num_tasks: int | None  # None unless it is a multitask adapter
+    task_id: int | None
+
+
+def read_adapter_config(path: str | os.PathLike[str], task_id: int | None = None) -> SavedAdapter:
+    """Checks all that can be checked without the weights."""
+    folder = find_adapter(path)
+    config = read_object(folder.config)
+    kind = _checked_kind(config.get("peft_type"), folder.config)
+
+    def count(name: str, required: bool = False) -> int:
+        value = config.get(name)
+        if value is None and not required:
+            return 0
+        if type(value) not in (int, float) or not 1 <= value <= INT32_MAX or value % 1:  # type: ignore[operator]
+            raise ValueError(f"{folder.config}: {name} must be a positive whole number, got {show(value)}")
+        return int(value)  # type: ignore[arg-type]
+
+    num_tasks = (count("num_tasks") or 1) if kind == _MULTITASK else None
+    if num_tasks is None:
+        if task_id is not None:
+            raise ValueError(f"task_id is {show(task_id)}, but {path} is not a multitask adapter")
+    elif task_id is None:
+        raise ValueError(f"{path} is a multitask adapter: give a task_id from 0 to {num_tasks - 1}")
+    else:
+        task_id = bounded(f"task_id, for {path},", task_id, 0, num_tasks - 1)
+    num_virtual_tokens, num_stacks = count("num_virtual_tokens", True), count("num_transformer_submodules") or 1
+    return SavedAdapter(folder, num_virtual_tokens, num_stacks, count("token_dim") or None, num_tasks, task_id)
 
 
 def load_soft_prompt(path: str | os.PathLike[str], task_id: int | None = None) -> Tensor:
-    """[virtual tokens, hidden] from the folder of a PEFT prompt-tuning adapter."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be the path of an adapter's folder, got {show(path)}")
-    folder = Path(path)
-    config = read_object(folder / "adapter_config.json")
-    if (kind := config.get("peft_type")) != "PROMPT_TUNING":
-        raise ValueError(f"{folder} has peft_type {show(kind)}, but only PROMPT_TUNING adapters can be loaded")
-    if task_id is not None:
-        raise ValueError(f"task_id is {show(task_id)}, but {folder} is not a multitask adapter")
+    """[virtual tokens, hidden], on the CPU, from a PEFT adapter: prompt tuning, p-tuning, CPT or multitask.
 
-    file = folder / "adapter_model.safetensors"
-    tensors = read_safetensors(file.read_bytes(), file)
-    if set(tensors) != {"prompt_embeddings"}:
-        raise ValueError(f"{file} must hold 'prompt_embeddings' and nothing else, got {show(sorted(tensors))}")
-    rows = checked_file_rows(tensors["prompt_embeddings"], file)
-    expected = [config.get("num_virtual_tokens"), config.get("token_dim") or rows.size(1)]
-    if list(rows.shape) != expected:
-        raise ValueError(
-            f"{file} holds shape {list(rows.shape)}, but num_virtual_tokens and token_dim say {show(expected)}"
-        )
-    return rows
+    Args:
+        path: Its folder, a folder whose one adapter is in a subfolder, or a hub id.
+        task_id: Which task of a multitask adapter.
+    """
+    saved = read_adapter_config(path, task_id)
+    file = saved.folder.weights()
+    with torch.inference_mode(False), torch.device("cpu"):
+        tensors = (read_torch_weights if file.suffix == ".bin" else read_safetensors)(file.read_bytes(), file)
+        names = sorted(("prompt_embeddings", *(_FACTORS if saved.num_tasks else ())))
+        if sorted(tensors) != names:
+            raise ValueError(f"{file} must hold {names} and nothing else, got {show(sorted(tensors))}")
+        rows = checked_file_rows(tensors["prompt_embeddings"], file)
+        expected = [saved.num_virtual_tokens * saved.num_stacks, saved.token_dim or rows.size(1)]
+        if list(rows.shape) != expected:
+            raise ValueError(f"{file} holds shape {list(rows.shape)}, but its config says {expected}")
+        if saved.task_id is not None:
+            rows = _for_task(rows, tensors, saved, file)
+        return hash_once(rows[: saved.num_virtual_tokens].clone())
+
+
+def _checked_kind(kind: Any, source: Path) -> str:
+    if not isinstance(kind, str):
+        raise ValueError(f"{source}: peft_type must be one of {', '.join(_KINDS)}, got {show(kind)}")
+    if kind in _KINDS:
+        return kind
+    if meant := misspelt(kind, _KINDS):
+        raise ValueError(f"{source} has peft_type {show(kind)}; write {meant!r}")
+    why = f" ({_OTHER_KINDS[kind]})" if kind in _OTHER_KINDS else ""
+    raise ValueError(
+        f"{source} has peft_type {show(kind)}, which is not a soft prompt{why}; only {', '.join(_KINDS)} can be loaded"
+    )
+
+
+def _for_task(shared: Tensor, tensors: dict[str, Tensor], saved: SavedAdapter, file: Path) -> Tensor:
+    """The shared prompt times, element by element, the task's low-rank matrix."""
+    left, right = (tensors[name] for name in _FACTORS)
+    rank = left.size(-1) if left.dim() else 0
+    shapes = [(saved.num_tasks, shared.size(0), rank), (saved.num_tasks, rank, shared.size(1))]
+    for name, factor, shape in zip(_FACTORS, (left, right), shapes, strict=True):
+        if factor.shape != shape or not rank or not factor.is_floating_point():
+            raise ValueError(
+                f"{file}: {name} must be floats of shape {list(shape)}, got {factor.dtype} {list(factor.shape)}"
+            )
+    # A matmul's rounding depends on the machine, and these rows are hashed. A sum in fixed order does not.
+    left, right = left[saved.task_id].double(), right[saved.task_id].double()
+    product = shared.double() * sum(left[:, r, None] * right[r] for r in range(rank))
+    rows = product if shared.dtype == torch.float64 else product.float()
+    return checked_file_rows(rows, f"{file}, task {saved.task_id},")

@@ -1,5 +1,7 @@
 """Reads tensors from files that nobody has vetted."""
 
+import io
+import pickle
 from pathlib import Path
 
 import safetensors
@@ -7,18 +9,52 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from prelayer._checks import show
+
 # How torch.save's zip archives, and bare pickles, begin.
 _PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))
+_LFS_START = b"version https://git-lfs"
 
 
 def read_safetensors(data: bytes, source: Path | str) -> dict[str, Tensor]:
     """The library checks every shape against the data's length before it allocates anything."""
+    _refuse_pointer(data, source)
     try:
         return safetensors.torch.load(data)
     except (safetensors.SafetensorError, KeyError, RuntimeError, ValueError) as error:
         if data.startswith(_PICKLE_STARTS) and data[8:9] != b"{":
             raise ValueError(f"{source} is a pickle, which could run code: save it as safetensors") from None
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
+
+
+def read_torch_weights(data: bytes, source: Path | str) -> dict[str, Tensor]:
+    """Dense tensors by name, from what torch.save wrote. No code in the file is run."""
+    _refuse_pointer(data, source)
+    try:
+        with torch.sparse.check_sparse_tensor_invariants():
+            tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:  # whose message advises the unsafe loader
+        raise ValueError(f"{source} is damaged, or holds more than tensors: it fails weights_only=True") from error
+    except Exception as error:  # a cut-off archive or pickle can raise nearly anything
+        raise ValueError(f"{source} is not a whole torch.save file: {error}") from error
+    if not isinstance(tensors, dict) or not all(isinstance(name, str) for name in tensors):
+        raise ValueError(f"{source} must hold tensors by name, got {type(tensors).__name__}")
+    for name, tensor in tensors.items():
+        if not _is_dense(tensor):
+            raise ValueError(f"{source} must hold dense tensors only, but {show(name)} is not one")
+    return {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+
+
+def _is_dense(tensor: object) -> bool:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    # With a stride of 0, four bytes can claim any shape.
+    return tensor.is_cpu and tensor.nbytes <= tensor.untyped_storage().nbytes()
+
+
+def _refuse_pointer(data: bytes, source: Path | str) -> None:
+    if data.startswith(_LFS_START):
+        raise ValueError(f"{source} is a Git LFS pointer, not the tensors: run `git lfs pull`")
 
 
 def checked_file_rows(rows: Tensor, source: Path | str) -> Tensor:

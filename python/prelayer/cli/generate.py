@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=positive, default=32, metavar="N", help="per request (default: %(default)s)")
     add("--max-batch-tokens", type=positive, default=256, metavar="N", help="per step (default: %(default)s)")
     add(
+        "--max-adapters",
+        type=positive,
+        default=64,
+        metavar="N",
+        help="on the device at once; requests for others wait (default: %(default)s)",
+    )
+    add(
         "--dtype",
         choices=["auto", "float32", "float16", "bfloat16"],
         default="auto",
@@ -88,7 +95,7 @@ def _serve(args: argparse.Namespace, lines: list[Line], model: Any, tokenizer: A
     for line in lines:
         try:
             if line.error is None:
-                requests.append(Request(token_ids(line, tokenizer), line.soft_prompt, line.prompt_embeds))
+                requests.append(Request(token_ids(line, tokenizer), None, line.prompt_embeds, line.adapter))
         except ValueError as error:
             line.error = str(error)
     if requests and not args.no_compile:
@@ -102,6 +109,7 @@ def _serve(args: argparse.Namespace, lines: list[Line], model: Any, tokenizer: A
             requests,
             max_new_tokens=args.max_new_tokens,
             max_batch_tokens=args.max_batch_tokens,
+            max_adapters=args.max_adapters,
             eos_token_id=None if args.ignore_eos else tokenizer.eos_token_id if eos is None else eos,
             compile=not args.no_compile,
             on_progress=bar.update,

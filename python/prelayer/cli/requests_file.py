@@ -1,7 +1,7 @@
 """The requests file of `prelayer generate`: a JSON object per line."""
 
-import functools
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,9 @@ from torch import Tensor
 from prelayer._checks import show, whole
 from prelayer._files import misspelt, parse_object, read_text
 from prelayer.adapters.embeds import load_embeds
-from prelayer.adapters.peft import load_soft_prompt
+from prelayer.adapters.schema import PromptAdapterRequest
 from prelayer.cli.terminal import describe
+from prelayer.config.hub import is_hub_id
 
 _PROMPTS = {"prompt": str, "messages": list, "prompt_token_ids": list, "prompt_embeds": str}
 _FIELDS = {**_PROMPTS, "adapter": str, "task_id": int}
@@ -23,11 +24,11 @@ _ROLES = ("system", "user", "assistant", "tool")
 
 @dataclass
 class Line:
-    """One request, with its files loaded; or its `error`."""
+    """One request, or its `error`. Of an adapter, only the config has been read."""
 
     source: str
     fields: dict[str, Any]
-    soft_prompt: Tensor | None = None
+    adapter: PromptAdapterRequest | None = None
     prompt_embeds: Tensor | None = None
     error: str | None = None
 
@@ -40,7 +41,7 @@ class Line:
 
 def read_requests(path: Path) -> list[Line]:
     """Raises only if the file as a whole is unusable. Blank lines are skipped."""
-    load_adapter = functools.cache(load_soft_prompt)
+    adapters: dict[tuple[str | Path, int | None], PromptAdapterRequest] = {}
     content = read_text(path)
     if _is_indented_json(content):
         raise ValueError(f"{path} is one JSON value over several lines; write each request as an object on one line")
@@ -53,14 +54,26 @@ def read_requests(path: Path) -> list[Line]:
         try:
             line.fields = fields = _checked_fields(parse_object(text, "the request"))
             if "adapter" in fields:
-                line.soft_prompt = load_adapter(path.parent / fields["adapter"], fields.get("task_id"))
+                key = _adapter_source(path.parent, fields["adapter"]), fields.get("task_id")
+                if key not in adapters:
+                    adapters[key] = PromptAdapterRequest.from_path(key[0], 1 + len(adapters), key[1])
+                line.adapter = adapters[key]
             if "prompt_embeds" in fields:
                 line.prompt_embeds = load_embeds(path.parent / fields["prompt_embeds"])
-        except (OSError, TypeError, ValueError) as error:
+        except (ImportError, OSError, TypeError, ValueError) as error:
             line.error = describe(error)
     if not lines:
         raise ValueError(f"{path} holds no requests")
     return lines
+
+
+def _adapter_source(folder: Path, name: str) -> str | Path:
+    """A hub id, unless it could be a path from `folder`. Two spellings of one folder give one path."""
+    if not name.strip():
+        raise ValueError(f"adapter is {show(name)}; leave it out, or write null, for none")
+    if is_hub_id(name) and not os.path.lexists(folder / name.partition("/")[0]):
+        return name
+    return Path(os.path.realpath(folder / name))
 
 
 def _is_indented_json(content: str) -> bool:

@@ -1,4 +1,4 @@
-"""Config files from the Hugging Face Hub. Neither weights nor code are fetched."""
+"""Single files from the Hugging Face Hub. No code is fetched."""
 
 import errno
 import os
@@ -18,13 +18,17 @@ def is_hub_id(name: object) -> bool:
 
 
 def fetch_config(repo: str) -> Path:
-    logger.info("%s is not a local path, so its config.json is taken from the Hugging Face Hub", repo)
+    return fetch(repo, "config.json")
+
+
+def fetch(repo: str, name: str) -> Path:
+    logger.info("%s is not a local path, so its %s is taken from the Hugging Face Hub", repo, name)
     try:
-        return _download(repo, "config.json")
+        return _download(repo, name)
     except ImportError as error:
         raise ImportError(f"{repo} is not a local path; to read it as a hub id, install huggingface_hub") from error
     except Exception as error:  # what the client raises depends on its version and its HTTP library
-        why = f"no such file or folder, and the Hugging Face Hub gave no config.json for it ({_summary(error)})"
+        why = f"no such file or folder, and the Hugging Face Hub gave no {name} for it ({_summary(error)})"
         raise FileNotFoundError(errno.ENOENT, why, repo) from error
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import INT32_MAX, bounded
+from prelayer.adapters.digests import row_digests
 from prelayer.adapters.tensor_files import check_finite
 from prelayer.state.input_state import InputState
 from prelayer.state.rows import placed_rows
@@ -78,8 +79,7 @@ class InputHook:
         for offset, tensor, name in placed_rows(rows, self.state.hidden_size):
             if offset + len(tensor) > len(ids):
                 raise ValueError(f"{name} has {len(tensor)} rows at offset {offset}, past the {len(ids)} token_ids")
-            spans.append((offset, tensor.detach().to("cpu", self.state.dtype)))
-            check_finite(spans[-1][1], f"{name} as {self.state.dtype}")
+            spans.append((offset, tensor.to(self.state.dtype), name))
             is_text[offset : offset + len(tensor)] = [False] * len(tensor)
         for i, token in enumerate(ids):
             if is_text[i]:
@@ -106,8 +106,11 @@ class InputHook:
         """Unhooks the model. Stop the engine first: its cache must not outlive the markers."""
         self._handle.remove()
 
-    def _claim(self, spans: list[tuple[int, Tensor]]) -> _Slot:
+    def _claim(self, spans: list[tuple[int, Tensor, str]]) -> _Slot:
         digest = _digest(spans)
+        if digest not in self._by_digest:
+            for _, rows, name in spans:
+                check_finite(rows, f"{name} as {self.state.dtype}")
         slot = self._by_digest.get(digest) or next(iter(self._idle.values()), None)
         if slot is None:
             raise NoFreeSlotError(f"max_row_sets is {len(self._slots) - 1}, and that many are in use")
@@ -116,7 +119,7 @@ class InputHook:
         if marker > INT32_MAX:
             raise RuntimeError("the engine's 32-bit token ids are used up: start a new engine with a new hook")
         if slot.num_requests == 0:
-            self.state.add_request(slot.index, rows=spans, copy=True)
+            self.state.add_request(slot.index, rows=[span[:2] for span in spans], copy=True)
             if self.state.stream is not None:  # the engine steps on a stream that it does not share
                 self.state.stream.synchronize()
             del self._idle[slot.index]
@@ -139,11 +142,11 @@ class InputHook:
         return args, {**kwargs, "input_ids": None, "inputs_embeds": embeds[None], "position_ids": positions}
 
 
-def _digest(spans: list[tuple[int, Tensor]]) -> bytes:
+def _digest(spans: list[tuple[int, Tensor, str]]) -> bytes:
     digest = hashlib.sha256()
-    for offset, rows in spans:
+    for offset, rows, _ in spans:
         digest.update(f"{offset}+{len(rows)}:".encode())
-        digest.update(rows.contiguous().view(torch.uint8).numpy().data)
+        digest.update(row_digests(rows))
     return digest.digest()
 
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from prelayer._checks import bounded
+from prelayer._checks import bounded, show
+from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager
+from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
 from prelayer.state.rows import check_rows
 
@@ -20,11 +22,15 @@ _MAX_CACHE_TOKENS = 32768
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A prompt, in the order the model reads it: `soft_prompt`, `prompt_embeds`, then `token_ids`."""
+    """A prompt, in the order the model reads it: `adapter` or `soft_prompt`, `prompt_embeds`, then `token_ids`.
+
+    An `adapter` is read from its files when its turn comes.
+    """
 
     token_ids: Sequence[int] = ()
     soft_prompt: Tensor | None = None
     prompt_embeds: Tensor | None = None
+    adapter: PromptAdapterRequest | None = None
 
 
 @dataclasses.dataclass
@@ -35,7 +41,50 @@ class Result:
     error: str | None = None
 
 
-_Prompt = tuple[list[int], list[tuple[int, Tensor]]]
+class _Prompt(NamedTuple):
+    token_ids: list[int]  # with placeholders under the adapter and the rows
+    rows: list[tuple[int, Tensor]]
+    adapter: PromptAdapterRequest | None
+
+    @property
+    def adapter_id(self) -> int:
+        return 0 if self.adapter is None else self.adapter.prompt_adapter_id
+
+
+class _Gate:
+    """Admits prompts to the hook, for as long as their adapters have a place on the device."""
+
+    def __init__(self, hook: InputHook, max_adapters: int) -> None:
+        state = hook.state
+        config = PromptAdapterConfig(max_adapters, prompt_adapter_dtype=state.dtype)
+        self._hook, self._max_adapters = hook, max_adapters
+        self._adapters = LRUCacheWorkerPromptAdapterManager(1, state.max_num_tokens, state.device, config)
+        self._in_use: Counter[PromptAdapterRequest] = Counter()
+
+    def admit(self, prompt: _Prompt) -> list[int]:
+        rows, adapter = prompt.rows, prompt.adapter
+        if adapter is not None:
+            if adapter not in self._in_use:
+                if len(self._in_use) == self._max_adapters:
+                    raise NoFreeSlotError(f"max_adapters is {self._max_adapters}, and that many are in use")
+                try:
+                    self._adapters.set_active_adapters([*self._in_use, adapter], None)
+                except RuntimeError as error:
+                    raise ValueError(str(error)) from error
+            soft_prompt = self._adapters.get_rows(prompt.adapter_id)
+            check_rows(f"adapter {adapter.prompt_adapter_local_path}", soft_prompt, self._hook.state.hidden_size)
+            rows = [*rows, (0, soft_prompt)]
+        ids = self._hook.admit(prompt.token_ids, rows)
+        if adapter is not None:
+            self._in_use[adapter] += 1
+        return ids
+
+    def release(self, prompt: _Prompt, admitted_ids: list[int]) -> None:
+        self._hook.release(admitted_ids)
+        if prompt.adapter is not None:
+            self._in_use[prompt.adapter] -= 1
+            if not self._in_use[prompt.adapter]:
+                del self._in_use[prompt.adapter]
 
 
 def generate(
@@ -48,6 +97,7 @@ def generate(
     compile: bool = True,
     page_size: int = 16,
     max_row_sets: int = 256,
+    max_adapters: int = 64,
     on_progress: Callable[[int], object] | None = None,
 ) -> list[Result]:
     """A result per request, in order. A bad request fails alone.
@@ -59,10 +109,12 @@ def generate(
         compile: Run the steps under torch.compile.
         page_size: Tokens in a block of the KV cache, the unit in which prefixes are shared.
         max_row_sets: Different soft prompts and embeddings on the device at once. Other requests wait.
+        max_adapters: Different adapters loaded at once. Requests for others wait.
         on_progress: Called with how many more of the `len(requests) * max_new_tokens` tokens are settled.
     """
     bounded("max_new_tokens", max_new_tokens, 1)
     bounded("page_size", page_size, 4)
+    bounded("max_adapters", max_adapters, 1)
     report = on_progress or (lambda count: None)
     results = [Result() for _ in requests]
 
@@ -70,16 +122,20 @@ def generate(
         report(max_new_tokens - len(results[index].token_ids))
         results[index] = Result(error=str(error))
 
-    waiting: deque[tuple[int, _Prompt]] = deque()
+    prompts: dict[int, _Prompt] = {}
+    adapters: dict[int, PromptAdapterRequest] = {}
     for index, request in enumerate(requests):
         try:
-            waiting.append((index, _lay_out(request, model, max_new_tokens)))
+            prompts[index] = _lay_out(request, model, max_new_tokens, adapters)
         except (TypeError, ValueError) as error:
             fail(index, error)
-    if not waiting:
+    if not prompts:
         return results
+    # An adapter's requests go in together, so it is loaded once, and none waits behind a place it does not need.
+    turn = {adapter_id: i for i, adapter_id in enumerate([0, *adapters])}
+    waiting = deque(sorted(prompts, key=lambda index: turn[prompts[index].adapter_id]))
 
-    lengths = [len(ids) + max_new_tokens for _, (ids, _) in waiting]
+    lengths = [len(prompt.token_ids) + max_new_tokens for prompt in prompts.values()]
     batching = _batching_config(lengths, max_batch_tokens, page_size, compile)
     eos = -1 if eos_token_id is None else eos_token_id if isinstance(eos_token_id, int) else list(eos_token_id)
     generation = GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=eos)
@@ -87,10 +143,12 @@ def generate(
 
     def admit_waiting() -> None:
         while waiting:
-            index, prompt = waiting[0]
+            index = waiting[0]
             try:
-                running[index] = hook.admit(*prompt)
-                manager.add_request(running[index], request_id=str(index), streaming=True)
+                running[index] = gate.admit(prompts[index])
+                if manager.add_request(running[index], request_id=str(index), streaming=bool(on_progress)) is None:
+                    gate.release(prompts[index], running.pop(index))
+                    fail(index, f"transformers' engine stopped: {manager.background_thread_status.fatal_error}")
             except NoFreeSlotError:
                 return
             except (TypeError, ValueError) as error:
@@ -98,6 +156,7 @@ def generate(
             waiting.popleft()
 
     with _engine(model, generation, batching, max_row_sets) as (manager, hook):
+        gate = _Gate(hook, max_adapters)
         admit_waiting()
         manager.start()  # only now, so that the first step finds a full batch
         while running:
@@ -112,30 +171,41 @@ def generate(
                 report(max_new_tokens - len(result.token_ids))
             else:
                 continue
-            hook.release(running.pop(index))
+            gate.release(prompts[index], running.pop(index))
             admit_waiting()
     return results
 
 
-def _lay_out(request: Request, model: Any, max_new_tokens: int) -> _Prompt:
+def _lay_out(request: Request, model: Any, max_new_tokens: int, adapters: dict[int, PromptAdapterRequest]) -> _Prompt:
+    """`adapters` gathers the first request for each id."""
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
     ids: list[int] = []
+    adapter = request.adapter
+    if adapter is not None:
+        if not isinstance(adapter, PromptAdapterRequest):
+            raise TypeError(f"adapter must be a PromptAdapterRequest, got {show(adapter)}")
+        if request.soft_prompt is not None:
+            raise ValueError("give adapter or soft_prompt, not both")
+        adapter.check_same_adapter(adapters.setdefault(adapter.prompt_adapter_id, adapter))
+        adapter = adapters[adapter.prompt_adapter_id]
+    num_virtual = 0 if adapter is None else adapter.prompt_adapter_num_virtual_tokens
     rows = []
     for name, tensor in (("soft_prompt", request.soft_prompt), ("prompt_embeds", request.prompt_embeds)):
         if tensor is not None:
             check_rows(name, tensor, hidden_size)
-            rows.append((len(ids), tensor))
+            rows.append((num_virtual + len(ids), tensor))
             ids += [0] * len(tensor)
     ids += [bounded(f"token_ids[{i}]", token, 0, vocab_size - 1) for i, token in enumerate(request.token_ids)]
-    if not ids:
+    length = num_virtual + len(ids)
+    if not length:
         raise ValueError("the prompt is empty")
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and len(ids) + max_new_tokens > limit:
+    if limit is not None and length + max_new_tokens > limit:
         raise ValueError(
-            f"the prompt's {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the model's "
+            f"the prompt's {length} tokens and max_new_tokens={max_new_tokens} exceed the model's "
             f"max_position_embeddings of {limit}"
         )
-    return ids, rows
+    return _Prompt([0] * num_virtual + ids, rows, adapter)
 
 
 def _batching_config(lengths: list[int], max_batch_tokens: int, page_size: int, compile: bool) -> Any:

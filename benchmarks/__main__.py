@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import Figure
 
-SUITES = ("step", "memory", "rotary")
+SUITES = ("step", "memory", "rotary", "adapters")
 
 
 def hardware(device: torch.device) -> str:

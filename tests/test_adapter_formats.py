@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from adapter_support import random_model, saved_adapter
 from prelayer import PromptAdapterRequest, load_soft_prompt
 from prelayer.cli.requests_file import read_requests
 from safetensors.torch import load_file, save_file
-from support import adapter_path
+from support import ROOT, adapter_path
 from transformers import T5Config, T5ForConditionalGeneration
 
 CAUSAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
@@ -231,3 +232,12 @@ def test_adapters_in_a_requests_file(hub, tmp_path):
     assert same.adapter == local.adapter
     assert "no such adapter folder" in missing.error
     assert "leave it out" in blank.error
+
+
+@pytest.mark.weights
+def test_the_example_trains_a_soft_prompt_and_serves_it(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["soft_prompt.py"])
+    runpy.run_path(str(ROOT / "examples" / "soft_prompt.py"), run_name="__main__")
+    answers = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
+    assert [answers["tuned Italy"], answers["tuned Germany"]] == ["'Rome'", "'Berlin'"]
+    assert answers["plain Italy"] != answers["tuned Italy"]

@@ -1,6 +1,9 @@
 """The hook into transformers' engine, on small random models, against each request served alone."""
 
+import contextlib
 import dataclasses
+import gc
+import threading
 
 import pytest
 import torch
@@ -148,6 +151,26 @@ def test_a_crash_of_the_engine_is_reported():
     model.model.register_forward_pre_hook(crash, with_kwargs=True)
     (result,) = generate(model, [Request([1])], compile=False)
     assert "out of luck" in result.error
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_the_process_is_left_as_it_was(interrupted):
+    model, threads, seen = random_model("cpu"), threading.active_count(), []
+
+    def settings():
+        return torch.backends.cuda.cudnn_sdp_enabled(), gc.get_freeze_count() > 10_000, model.config._attn_implementation
+
+    def on_progress(count):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        if interrupted:
+            raise KeyboardInterrupt
+
+    before = settings()
+    with pytest.raises(KeyboardInterrupt) if interrupted else contextlib.nullcontext():
+        generate(model, [Request([1])], compile=False, on_progress=on_progress)
+    assert (settings(), set(seen)) == (before, {False})
+    assert threading.active_count() <= threads
+    assert not model._forward_pre_hooks
 
 
 def test_a_marker_never_stands_for_other_rows():

@@ -127,7 +127,7 @@ def test_one_graph_serves_every_adapter_and_mapping(tmp_path, device, mode):
             compiled(case.inputs([0, 0]))
             case.manager.check()
     assert counters["inductor"]["cudagraph_skips"] == 0
-    assert mode or "overlay_embeds" in counter.graphs[0].code
+    assert mode or counter.frame_count == 1
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma"])
@@ -147,6 +147,26 @@ def test_a_transformers_model_equals_peft_in_chunks(tmp_path, device, model_type
         manager.set_active_adapters([request], PromptAdapterMapping(virtual[chunk], [4], range(8)[chunk]))
         logits.append(model(ids[:, chunk], past_key_values=cache).logits)
     torch.testing.assert_close(torch.cat(logits, dim=1), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.compiles
+@torch.no_grad()
+def test_a_transformers_model_compiles_once_and_generates(tmp_path):
+    model, rows, manager = random_model("cpu"), torch.randn(2, 2, HIDDEN), manager_of(Lru, 1)
+    inputs = [torch.cat([soft, model.lm_head.weight[5:6]])[None] for soft in rows]
+    expected = [model(inputs_embeds=embeds).logits for embeds in inputs]
+    generated = model.generate(inputs_embeds=inputs[1], max_new_tokens=4, do_sample=False)
+    counter, ids = CompileCounterWithBackend("aot_eager"), torch.tensor([[0, 0, 5]])
+    compiled = torch.compile(manager.create_prompt_adapter_manager(model), fullgraph=True, backend=counter)
+    for i in (1, 2):
+        request = saved_adapter(tmp_path, i, rows[i - 1])
+        manager.set_active_adapters([request], PromptAdapterMapping([i, i, 0], [i]))
+        torch.testing.assert_close(compiled(ids, use_cache=False).logits, expected[i - 1])
+    assert counter.frame_count == 1
+
+    embeds = model.get_input_embeddings()(ids)
+    manager.set_active_adapters([request], None)
+    assert torch.equal(model.generate(inputs_embeds=embeds, max_new_tokens=4, do_sample=False), generated)
 
 
 @torch.no_grad()

@@ -1,23 +1,19 @@
 """Greedy generation for a batch of mixed requests, on transformers' continuous-batching engine."""
 
 import dataclasses
-import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from prelayer._checks import bounded, show
 from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
+from prelayer.integrations.engine import batching_config, hooked_engine, next_output
 from prelayer.state.rows import check_rows
-
-# The engine would otherwise fill most of the machine's memory with cache. Requests queue for what is left.
-_MAX_CACHE_TOKENS = 32768
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +132,7 @@ def generate(
     waiting = deque(sorted(prompts, key=lambda index: turn[prompts[index].adapter_id]))
 
     lengths = [len(prompt.token_ids) + max_new_tokens for prompt in prompts.values()]
-    batching = _batching_config(lengths, max_batch_tokens, page_size, compile)
+    batching = batching_config(model.device, lengths, max_batch_tokens, page_size, compile)
     eos = -1 if eos_token_id is None else eos_token_id if isinstance(eos_token_id, int) else list(eos_token_id)
     generation = GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=eos)
     running: dict[int, list[int]] = {}
@@ -155,12 +151,12 @@ def generate(
                 fail(index, error)
             waiting.popleft()
 
-    with _engine(model, generation, batching, max_row_sets) as (manager, hook):
+    with hooked_engine(model, generation, batching, max_row_sets) as (manager, hook):
         gate = _Gate(hook, max_adapters)
         admit_waiting()
         manager.start()  # only now, so that the first step finds a full batch
         while running:
-            output = _next_output(manager)
+            output = next_output(manager)
             index = int(output.request_id)
             result = results[index]
             report(len(output.generated_tokens) - len(result.token_ids))
@@ -206,39 +202,3 @@ def _lay_out(request: Request, model: Any, max_new_tokens: int, adapters: dict[i
             f"max_position_embeddings of {limit}"
         )
     return _Prompt([0] * num_virtual + ids, rows, adapter)
-
-
-def _batching_config(lengths: list[int], max_batch_tokens: int, page_size: int, compile: bool) -> Any:
-    pages = [math.ceil(length / page_size) + 1 for length in lengths]
-    wanted = max(min(sum(pages), _MAX_CACHE_TOKENS // page_size), max(pages))
-    fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
-    return ContinuousBatchingConfig(
-        **{"page_size" if "page_size" in fields else "block_size": page_size},
-        num_blocks=math.ceil(wanted * 1.25) + 4,  # the scheduler admits nothing into the last 15%
-        max_batch_tokens=bounded("max_batch_tokens", max_batch_tokens, 1),
-        default_compile_level=int(compile),
-    )
-
-
-@contextmanager
-def _engine(model: Any, generation: Any, batching: Any, max_row_sets: int) -> Iterator[tuple[Any, InputHook]]:
-    hook = InputHook(model, max_batch_tokens=batching.max_batch_tokens, max_row_sets=max_row_sets)
-    try:
-        manager = model.init_continuous_batching(generation, batching)
-        try:
-            yield manager, hook
-        finally:
-            if manager.is_running():
-                manager.stop(block=True, hard_stop=True)
-            manager.destroy()
-        hook.state.check()
-    finally:
-        hook.remove()
-
-
-def _next_output(manager: Any) -> Any:
-    while (output := manager.get_result(timeout=0.5)) is None:
-        if not manager.is_running():
-            cause = manager.background_thread_status.fatal_error
-            raise RuntimeError(f"transformers' engine stopped: {cause}") from cause
-    return output

@@ -1,0 +1,196 @@
+"""Many soft prompts at once: their cost in a step, serving beside PEFT, and memory over many evictions."""
+
+import functools
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import peft
+import psutil
+import torch
+from prelayer import (
+    InputState,
+    LRUCacheWorkerPromptAdapterManager,
+    PromptAdapterConfig,
+    PromptAdapterMapping,
+    PromptAdapterRequest,
+    block_keys,
+)
+from prelayer.integrations.engine import without_cudnn_attention
+from prelayer.integrations.serving import Request, generate
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks.timing import Figure, race, require_equal
+
+# The shapes of SmolLM2-135M.
+HIDDEN, VOCAB, LAYERS = 576, 49152, 30
+NUM_ADAPTERS, VIRTUAL_TOKENS, PROMPT_TOKENS = 256, 16, 16
+SERVED_REQUESTS, SERVED_ADAPTERS, SERVING_ROUNDS = 32, 8, 3
+NEW_TOKENS = 32
+CYCLES = 10_000
+
+Tokens = list[list[int]]
+
+
+def random_model(device: torch.device, dtype: torch.dtype, layers: int, **options: float) -> nn.Module:
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 1536, "num_hidden_layers": layers, "vocab_size": VOCAB}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=None, pad_token_id=0, **options)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def save_adapters(folder: Path) -> list[PromptAdapterRequest]:
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=VIRTUAL_TOKENS, token_dim=HIDDEN)
+    paths = [folder / f"adapter{i}" for i in range(NUM_ADAPTERS)]
+    for path in paths:
+        config.save_pretrained(str(path))
+        rows = 0.1 * torch.randn(VIRTUAL_TOKENS, HIDDEN)
+        save_file({"prompt_embeddings": rows}, path / "adapter_model.safetensors")
+    return [PromptAdapterRequest.from_path(path, i) for i, path in enumerate(paths, start=1)]
+
+
+def manager_for(model: nn.Module, device: torch.device, places: int) -> LRUCacheWorkerPromptAdapterManager:
+    max_tokens = NUM_ADAPTERS * (VIRTUAL_TOKENS + PROMPT_TOKENS)
+    manager = LRUCacheWorkerPromptAdapterManager(NUM_ADAPTERS, max_tokens, device, PromptAdapterConfig(places))
+    manager.create_prompt_adapter_manager(model)
+    return manager
+
+
+def race_steps(adapters: list[PromptAdapterRequest], device: torch.device, dtype: torch.dtype) -> Iterator[Figure]:
+    """`prepare` alone, which is all of a step that adapters touch: 256 requests on 256 adapters, and on none."""
+    cuda, length = device.type == "cuda", VIRTUAL_TOKENS + PROMPT_TOKENS
+    embedding = nn.Embedding(VOCAB, HIDDEN, device=device, dtype=dtype)
+    manager = manager_for(embedding, device, NUM_ADAPTERS)
+    manager.set_active_adapters(adapters, None)
+    tuned, plain = (InputState(embedding.weight, NUM_ADAPTERS, NUM_ADAPTERS * length) for _ in range(2))
+    rows = [manager.get_rows(adapter.prompt_adapter_id) for adapter in adapters]
+    for slot, tensor in enumerate(rows):
+        tuned.add_request(slot, rows=[(0, tensor)])
+    slots = torch.arange(NUM_ADAPTERS, dtype=torch.int32, device=device)
+    for work, first, count in (("decode", length, 1), ("prefill", 0, length)):
+        ids = torch.randint(VOCAB, (NUM_ADAPTERS, count), dtype=torch.int32, device=device)
+        starts = torch.arange(NUM_ADAPTERS + 1, dtype=torch.int32, device=device) * count
+        batch = ids.flatten(), slots, starts, torch.full_like(slots, first)
+        expected = embedding.weight[ids.long()]
+        if first == 0:
+            expected[:, :VIRTUAL_TOKENS] = torch.stack(rows)
+        expected = expected.flatten(0, 1)
+        require_equal("prelayer", tuned.prepare(*batch)[0], expected)
+        out = tuned.embeds, tuned.positions
+        contenders = {
+            "prelayer": functools.partial(tuned.prepare, *batch, out),
+            "no adapters": functools.partial(plain.prepare, *batch, out),
+            "floor": functools.partial(tuned.embeds[: len(expected)].copy_, expected),
+        }
+        for mode in ("eager", "replay") if cuda else ("eager",):
+            yield from race(f"256 adapters, {work}", mode, contenders, cuda, 2 * expected.nbytes)
+
+
+def race_wrapped_steps(
+    adapters: list[PromptAdapterRequest], device: torch.device, model: nn.Module
+) -> Iterator[Figure]:
+    """A whole step of a wrapped model, bookkeeping included, in which each of 256 tokens reads another adapter."""
+    manager = manager_for(model, device, NUM_ADAPTERS)
+    ids = torch.randint(VOCAB, (NUM_ADAPTERS, 1), device=device)
+
+    def step(requests: list[PromptAdapterRequest | None]) -> Tensor:
+        marks = [request.prompt_adapter_id if request else 0 for request in requests]
+        manager.set_active_adapters(requests, PromptAdapterMapping(marks, marks, [0] * len(marks)))
+        return model(ids, use_cache=False).logits
+
+    contenders = {"prelayer": lambda: step(adapters), "no adapters": lambda: step([None] * NUM_ADAPTERS)}
+    yield from race("256 adapters, wrapped model", "eager", contenders, device.type == "cuda")
+
+
+def servers(
+    make_model: Callable[[], nn.Module], adapters: list[PromptAdapterRequest]
+) -> dict[str, Callable[..., Tokens]]:
+    """Each takes a number of new tokens, and serves 32 requests that take turns among 8 adapters."""
+    ours, theirs = make_model(), make_model()
+    theirs.load_state_dict(ours.state_dict())
+    prompts = torch.randint(1, VOCAB, (SERVED_REQUESTS, PROMPT_TOKENS))
+    requests = [Request(ids, adapter=adapters[i % len(adapters)]) for i, ids in enumerate(prompts.tolist())]
+    names = {adapter.prompt_adapter_name: str(adapter.prompt_adapter_local_path) for adapter in adapters}
+    (first, path), *others = names.items()
+    tuned = peft.PeftModel.from_pretrained(theirs, path, adapter_name=first, torch_device=str(ours.device))
+    for name, path in others:
+        tuned.load_adapter(path, name, torch_device=str(ours.device))
+
+    def serve(new_tokens: int) -> Tokens:
+        """From the adapters' files and a cold engine, every time."""
+        results = generate(ours, requests, max_new_tokens=new_tokens, compile=False)
+        if errors := [result.error for result in results if result.error]:
+            raise RuntimeError(errors[0])
+        return [result.token_ids for result in results]
+
+    def serve_with_peft(new_tokens: int) -> Tokens:
+        """From adapters that are loaded already."""
+        tokens = torch.empty(SERVED_REQUESTS, new_tokens, dtype=torch.int64)
+        for i, name in enumerate(names):
+            tuned.set_adapter(name)
+            ids = prompts[i :: len(names)].to(ours.device)
+            output = tuned.generate(
+                input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False
+            )
+            tokens[i :: len(names)] = output[:, -new_tokens:].cpu()
+        return tokens.tolist()
+
+    return {"prelayer": serve, "PEFT": serve_with_peft}
+
+
+def race_serving(adapters: list[PromptAdapterRequest], device: torch.device, dtype: torch.dtype) -> Iterator[Figure]:
+    # In 16 bits, rounding decides between a random model's best tokens. So agreement is checked in float32.
+    exact = servers(lambda: random_model(device, torch.float32, 2, initializer_range=0.1), adapters)
+    require_equal("PEFT", torch.tensor(exact["PEFT"](3)), torch.tensor(exact["prelayer"](3)))
+
+    contenders = servers(lambda: random_model(device, dtype, LAYERS), adapters)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for count in [2] + [NEW_TOKENS] * SERVING_ROUNDS:
+        for name, serve in contenders.items():
+            start = time.perf_counter()
+            num_tokens = sum(map(len, serve(count)))
+            times[name].append((time.perf_counter() - start) * 1e6 / num_tokens)
+    for name, (_, *samples) in times.items():
+        work = f"serve 32 x {NEW_TOKENS} on 8 adapters"
+        yield Figure(work, "eager", name, statistics.median(samples), max(samples) - min(samples), "us/token")
+
+
+def measure_churn(adapters: list[PromptAdapterRequest], device: torch.device, dtype: torch.dtype) -> Iterator[Figure]:
+    """Each cycle reads an adapter from its file, maps it, hashes it, and evicts another."""
+    manager = manager_for(nn.Embedding(8, HIDDEN, device=device, dtype=dtype), device, 8)
+
+    def held_after(cycles: int) -> dict[str, int]:
+        for i in range(cycles):
+            adapter = adapters[i % NUM_ADAPTERS]
+            marks = [adapter.prompt_adapter_id] * VIRTUAL_TOKENS
+            manager.set_active_adapters([adapter], PromptAdapterMapping(marks, marks[:1]))
+            block_keys(marks, VIRTUAL_TOKENS, [(0, manager.get_rows(marks[0]))])
+        manager.check()
+        gc.collect()
+        held = {"host": psutil.Process().memory_info().rss}
+        return held | ({"GPU": torch.cuda.memory_allocated(device)} if device.type == "cuda" else {})
+
+    before, start = held_after(NUM_ADAPTERS), time.perf_counter()
+    after = held_after(CYCLES)
+    yield Figure("load and evict", "eager", "prelayer", (time.perf_counter() - start) * 1e6 / CYCLES)
+    for where, size in after.items():
+        yield Figure(
+            f"{CYCLES} evictions, {where} growth", "memory", "prelayer", (size - before[where]) / 1e3, unit="KB"
+        )
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    # `generate` does without cuDNN's plan for each new length, so PEFT is spared it too.
+    with tempfile.TemporaryDirectory() as folder, without_cudnn_attention():
+        adapters = save_adapters(Path(folder))
+        yield from measure_churn(adapters, device, dtype)
+        yield from race_steps(adapters, device, dtype)
+        yield from race_wrapped_steps(adapters, device, random_model(device, dtype, LAYERS))
+        yield from race_serving(adapters[:SERVED_ADAPTERS], device, dtype)

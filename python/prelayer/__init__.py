@@ -3,11 +3,15 @@
 from prelayer import ops
 from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
+from prelayer.adapters.keys import block_keys
+from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager, WorkerPromptAdapterManager
+from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
+from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
 from prelayer.rotary.module import Rotary
@@ -22,8 +26,13 @@ __all__ = [
     "EngineConfig",
     "Family",
     "InputState",
+    "LRUCacheWorkerPromptAdapterManager",
     "Layout",
     "Media",
+    "PromptAdapterConfig",
+    "PromptAdapterMapping",
+    "PromptAdapterModel",
+    "PromptAdapterRequest",
     "PromptEmbedsState",
     "RopeState",
     "Rotary",
@@ -31,6 +40,8 @@ __all__ = [
     "VerifyAndUpdateConfig",
     "__version__",
     "build_layout",
+    "WorkerPromptAdapterManager",
+    "block_keys",
     "get_rope_state",
     "known_families",
     "load_config",

@@ -79,6 +79,16 @@ class RopeState(HoldsAddresses):
         self, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, num_computed_tokens: Tensor
     ) -> None:
         """Writes the step's columns of `positions`. The last two arguments are indexed by slot."""
+        self._prepare(idx_mapping, query_start_loc, prefill_lens, num_computed_tokens, per_token=False)
+
+    def _prepare(
+        self,
+        idx_mapping: Tensor,
+        query_start_loc: Tensor,
+        prefill_lens: Tensor,
+        num_computed_tokens: Tensor,
+        per_token: bool,
+    ) -> None:
         if not isinstance(prefill_lens, Tensor):
             raise TypeError(f"prefill_lens must be a tensor, got {show(prefill_lens)}")
         try:
@@ -90,7 +100,7 @@ class RopeState(HoldsAddresses):
                 num_computed_tokens,
                 prefill_lens,
                 self.max_num_tokens,
-                False,
+                per_token,
             )
         except (IndexError, RuntimeError) as error:
             raise_from_op(

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import Figure
 
-SUITES = ("step", "memory", "rotary", "positions")
+SUITES = ("step", "memory", "rotary", "positions", "models")
 
 
 def hardware(device: torch.device) -> str:

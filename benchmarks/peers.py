@@ -16,6 +16,19 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent / ".peers"
+# What the tests of the vLLM plugin import whole.
+RUNNER_FILES = [
+    "vllm/plugins/__init__.py",
+    "vllm/v1/worker/cpu/buffer_utils.py",
+    "vllm/v1/worker/cpu/model_states/default.py",
+    "vllm/v1/worker/cpu/model_states/interface.py",
+    "vllm/v1/worker/cpu/rope.py",
+    "vllm/v1/worker/gpu/buffer_utils.py",
+    "vllm/v1/worker/gpu/mm/rope.py",
+    "vllm/v1/worker/gpu/model_states/default.py",
+    "vllm/v1/worker/gpu/model_states/interface.py",
+    "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
+]
 SOURCES = {
     "vllm==0.35.0": [
         "vllm/model_executor/layers/fused_qk_norm_rope.py",
@@ -23,9 +36,7 @@ SOURCES = {
         "vllm/model_executor/models/qwen2_5_vl.py",
         "vllm/model_executor/models/utils.py",
         "vllm/utils/torch_utils.py",
-        "vllm/v1/worker/gpu/buffer_utils.py",
-        "vllm/v1/worker/gpu/mm/rope.py",
-        "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
+        *RUNNER_FILES,
     ],
     "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py"],
 }
@@ -63,7 +74,7 @@ def definitions(file: str, only: tuple[str, ...] = (), **given: Any) -> types.Mo
     return module
 
 
-class _Mapped:
+class Mapped:
     """Pinned host memory as a GPU sees it, which vLLM gets from its C++ extension."""
 
     def __init__(self, host: torch.Tensor) -> None:
@@ -77,7 +88,7 @@ class _Mapped:
 
     @staticmethod
     def view(host: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(_Mapped(host), device="cuda").view(host.dtype)
+        return torch.as_tensor(Mapped(host), device="cuda").view(host.dtype)
 
 
 @functools.cache
@@ -92,7 +103,7 @@ def vllm_inputs() -> types.SimpleNamespace:
         "vllm/v1/worker/gpu/buffer_utils.py",
         init_logger=logging.getLogger,
         is_uva_available=lambda: True,
-        get_accelerator_view_from_cpu_tensor=_Mapped.view,
+        get_accelerator_view_from_cpu_tensor=Mapped.view,
         TORCH_DTYPE_TO_ARRAY_TYPECODE={torch.int32: "i", torch.int64: "q"},
         **kernels,
     )

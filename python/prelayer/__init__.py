@@ -5,6 +5,7 @@ from prelayer._version import __version__
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
+from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
@@ -36,6 +37,7 @@ __all__ = [
     "load_config",
     "load_embeds",
     "load_soft_prompt",
+    "merge_embeds",
     "ops",
     "place_media",
     "position_ids",

@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.prelayer`."""
 
-from prelayer.ops import loading, rotary, step_fakes
+from prelayer.ops import loading, merge, rotary, step_fakes
 
-__all__ = ["loading", "rotary", "step_fakes"]
+__all__ = ["loading", "merge", "rotary", "step_fakes"]

@@ -1,0 +1,148 @@
+"""A random model of Qwen2.5-VL-3B's shapes, end to end: patched beside transformers' own. On a CPU it is tiny.
+
+Both share their weights. Prefill is one prompt with an image, vision tower included; decode is one token after it; a
+training step is forward, backward and SGD on that prompt, with the tower frozen. "compiled" compiles the decoder
+layer, once for all layers.
+
+PRELAYER_BENCH_MODELS picks parts by pattern, such as "eager/*" or "compiled/decode,compiled/prefill".
+"""
+
+import copy
+import fnmatch
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from prelayer.integrations.transformers import patch
+from torch import Tensor
+
+from benchmarks.timing import Figure, race
+
+Step = Callable[[], Tensor]
+
+
+def build(device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+    """The model, and a prompt that holds a 448 x 448 image, or a 112 x 112 one on a CPU."""
+    text = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
+    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    num_tokens, side, dtype = 1024, 32, torch.bfloat16
+    if device.type != "cuda":
+        text = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 10}
+        vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
+        num_tokens, side, dtype = 64, 8, torch.float32
+    heads = {"num_attention_heads": text["hidden_size"] // 128, "num_key_value_heads": 2}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={**text, **heads, "rope_parameters": rope, "bos_token_id": None, "eos_token_id": None},
+        vision_config={**vision, "out_hidden_size": text["hidden_size"], "tokens_per_second": 2},
+        image_token_id=0,
+        video_token_id=1,
+        tie_word_embeddings=True,
+    )
+    with device:
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
+        ids = torch.randint(2, text["vocab_size"], (1, num_tokens))
+        ids[0, 16 : 16 + side * side // 4] = config.image_token_id
+        inputs = {
+            "input_ids": ids,
+            "mm_token_type_ids": (ids == config.image_token_id).long(),
+            "pixel_values": torch.randn(side * side, 3 * 2 * 14 * 14, dtype=dtype),
+            "image_grid_thw": torch.tensor([[1, side, side]]),
+        }
+    model.model.visual.requires_grad_(False)
+    return model, inputs
+
+
+def prefill(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any], None]) -> Step:
+    compile_layers(model)
+    return lambda: model(**inputs, use_cache=False, logits_to_keep=1).logits
+
+
+def decode(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any], None]) -> Step:
+    cache = transformers.DynamicCache()
+    model(inputs["input_ids"], None, None, cache, **{k: v for k, v in inputs.items() if k != "input_ids"})
+    filled = [dict(vars(layer)) for layer in cache.layers]
+    token = inputs["input_ids"][:, -1:].clone()
+    positions = (model.model.rope_deltas + inputs["input_ids"].size(1)).repeat(3, 1, 1)
+    compile_layers(model)
+
+    def step() -> Tensor:
+        for layer, fields in zip(cache.layers, filled, strict=True):  # every step is the first after the prompt
+            vars(layer).update(fields)
+        return model(token, None, positions, cache).logits
+
+    return step
+
+
+def training(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any], None]) -> Step:
+    compile_layers(model.train())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # all the work, and the weights stay
+
+    @torch.enable_grad()
+    def step() -> Tensor:
+        model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
+        optimizer.step()
+        gradient = model.get_decoder().layers[-1].self_attn.q_proj.weight.grad
+        optimizer.zero_grad()
+        return gradient
+
+    return step
+
+
+class LayerCache:
+    """One layer's part of a cache. Compiled code that picked it by the layer's number would fit no other layer."""
+
+    def __init__(self, part: Any) -> None:
+        self.part = part
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, **options: Any) -> tuple[Tensor, Tensor]:
+        return self.part.update(keys, values)
+
+
+def compile_regions(model: Any) -> None:
+    def run(compiled: Callable[..., Tensor], number: int, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        for name in ("cache", "past_key_values"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = LayerCache(kwargs[name].layers[number])
+        return compiled(hidden_states, **kwargs)
+
+    for number, layer in enumerate(model.get_decoder().layers):
+        layer.self_attn.layer_idx = 0
+        layer.forward = functools.partial(run, torch.compile(layer.forward, fullgraph=True, dynamic=False), number)
+
+
+def twin(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    patterns = os.environ.get("PRELAYER_BENCH_MODELS", "*").split(",")
+    parts = [
+        (mode, work)
+        for mode in ("eager", "compiled")
+        for work in (decode, prefill, training)
+        if any(fnmatch.fnmatch(f"{mode}/{work.__name__}", pattern) for pattern in patterns)
+    ]
+    if not parts:
+        raise ValueError(f"PRELAYER_BENCH_MODELS must match (eager|compiled)/(decode|prefill|training), got {patterns}")
+    started = time.perf_counter()
+    model, inputs = build(device)
+    for mode, work in parts:
+        torch._dynamo.reset()
+        compile_layers = compile_regions if mode == "compiled" else lambda model: None
+        models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
+        steps = {name: work(model, inputs, compile_layers) for name, model in models.items()}
+        ours, theirs = (step().float() for step in steps.values())
+        # Through 36 layers, two roundings to bfloat16 drift a few percent apart.
+        if not (error := (ours - theirs).norm() / theirs.norm()) < (0.15 if device.type == "cuda" else 1e-4):
+            raise RuntimeError(f"the patched model's {work.__name__} is off by {error:.3f}, so its time means nothing")
+        figures = list(race(f"model, {work.__name__}", mode, steps, device.type == "cuda"))
+        times = ", ".join(f"{f.contender} {f.median:.0f} us (spread {f.spread:.0f})" for f in figures)
+        elapsed = time.perf_counter() - started
+        print(f"[{elapsed:.0f} s] {mode}/{work.__name__}: {times}, apart by {error:.1e}", file=sys.stderr, flush=True)
+        yield from figures

@@ -1,0 +1,82 @@
+"""merge_embeds, made of plain torch ops so that it needs no native code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelayer._checks import show
+from prelayer.ops import loading  # noqa: F401  (defines the namespace)
+from prelayer.ops.fake_checks import check_indices, check_rank
+
+_NAME = "prelayer::merge_embeds"
+
+
+def merge_embeds(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+    """A copy of `embeds`, [n, hidden], whose row `index[i]` is `rows[i]`. Differentiable in both.
+
+    An index that is outside 0 to n - 1, or repeated, raises IndexError on a CPU. A GPU is never waited for, so there
+    a row whose index is outside is dropped, and the last of repeated ones wins.
+    """
+    for name, value in (("embeds", embeds), ("rows", rows), ("index", index)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {show(value)}")
+    merged: Tensor = torch.ops.prelayer.merge_embeds.default(embeds, rows, index)
+    return merged
+
+
+def _check(embeds: Tensor, rows: Tensor, index: Tensor) -> None:
+    check_rank(embeds, 2, embeds=embeds, rows=rows)
+    check_indices(embeds, index=index)
+    if rows.dtype != embeds.dtype:
+        raise TypeError(f"rows must have the dtype of embeds, {embeds.dtype}, got {rows.dtype}")
+
+    def mismatch() -> str:
+        return f"rows must have shape [{index.size(0)}, {embeds.size(1)}] (index, embeds), got {list(rows.shape)}"
+
+    torch._check_value(rows.size(0) == index.size(0), mismatch)
+    torch._check_value(rows.size(1) == embeds.size(1), mismatch)
+
+
+def _targets(index: Tensor, n: int) -> Tensor:
+    """`index`, with n, a spare row, for each entry that is out of range or that a later one repeats."""
+    index = index.long()
+    index = index.masked_fill((index < 0) | (index >= n), n)
+    order = torch.arange(index.size(0), device=index.device)
+    last = index.new_zeros(n + 1).scatter_reduce(0, index, order, "amax")
+    return index.masked_fill(last[index] != order, n)
+
+
+def _merge(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+    _check(embeds, rows, index)
+    n, hidden = embeds.shape
+    targets = _targets(index, n)
+    if index.is_cpu and (targets == n).any():
+        i = int((targets == n).nonzero()[0])
+        problem = "which a later entry repeats" if 0 <= int(index[i]) < n else f"but embeds has {n} rows"
+        raise IndexError(f"index[{i}] is {int(index[i])}, {problem}")
+    merged = embeds.new_empty(n + 1, hidden)
+    merged[:n] = embeds
+    return merged.index_copy_(0, targets, rows).resize_(n, hidden)
+
+
+def _fake(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+    _check(embeds, rows, index)
+    return embeds.new_empty(embeds.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    targets = _targets(ctx.saved_tensors[0], grad.size(0))
+    padded = torch.nn.functional.pad(grad, (0, 0, 0, 1))
+    embeds_grad = padded.index_fill(0, targets, 0)[:-1] if ctx.needs_input_grad[0] else None
+    return embeds_grad, padded.index_select(0, targets) if ctx.needs_input_grad[1] else None, None
+
+
+torch.library.define(_NAME, "(Tensor embeds, Tensor rows, Tensor index) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+torch.library.impl(_NAME, "default", _merge)
+torch.library.register_fake(_NAME, _fake)
+torch.library.register_autograd(_NAME, _backward, setup_context=_save)

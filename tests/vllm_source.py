@@ -1,0 +1,100 @@
+"""Makes vLLM's own, unmodified model-state code importable. The rest of the engine is mocked."""
+
+import contextlib
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import logging
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from benchmarks import peers
+
+_UTILITIES = "vllm/utils/torch_utils.py"
+
+
+class _Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, members):
+        self.members = members
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] != "vllm":
+            return None
+        for file in (name.replace(".", "/") + ending for ending in (".py", "/__init__.py")):
+            if file in peers.RUNNER_FILES:
+                return importlib.util.spec_from_file_location(name, peers.ROOT / file)
+        return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module):
+        def mocked(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return MagicMock if name[0].isupper() else MagicMock(return_value=None)
+
+        vars(module).update(self.members.get(module.__name__, {}), __getattr__=mocked)
+
+
+def _dense_positions(out, table, deltas, slots, starts, prefill_lens, num_computed):
+    """vLLM's CPU kernel is C++, so this stands in for it, written from its definition."""
+    for b, slot in enumerate(slots.tolist()):
+        for token in range(starts[b], starts[b + 1]):
+            i = num_computed[slot] + token - starts[b]
+            in_prompt = i < prefill_lens[slot]
+            out[:, token] = table[slot * len(out) :][: len(out), i] if in_prompt else i + deltas[slot]
+
+
+def _kernel_language(device):
+    triton = pytest.importorskip("triton")
+    if device.type == "cuda":
+        return {"triton": triton, "tl": triton.language}
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def jit(function=None, **options):
+        return jit if function is None else InterpretedFunction(function)
+
+    return {"triton": SimpleNamespace(**{**vars(triton), "jit": jit}), "tl": triton.language}
+
+
+@contextlib.contextmanager
+def vllm_source(device, plugins=None, version="0.35.0"):
+    """Within this, `import vllm...` works. On a CPU, Triton's interpreter runs the kernels."""
+    if missing := [file for file in (*peers.RUNNER_FILES, _UTILITIES) if not (peers.ROOT / file).exists()]:
+        pytest.skip(f"needs vLLM's source, such as {missing[0]}: run python -m benchmarks.peers")
+    numpy = pytest.importorskip("numpy")
+    upload = peers.definitions(_UTILITIES, ("async_tensor_h2d",), np=numpy, PIN_MEMORY=device.type == "cuda")
+    members = {
+        "vllm": {"__version__": version, "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
+        "vllm.distributed.kv_transfer.kv_connector.utils": {
+            "get_transferred_mrope_position_delta": lambda config, sampling_params: sampling_params.position_delta
+        },
+        "vllm.envs": {"VLLM_PLUGINS": plugins},
+        "vllm.logger": {"init_logger": logging.getLogger},
+        "vllm.model_executor.models.interfaces": {"SupportsMRoPE": object},
+        "vllm.triton_utils": _kernel_language(device),
+        "vllm.utils.platform_utils": {"is_uva_available": lambda: True},
+        "vllm.utils.torch_utils": {
+            "TORCH_DTYPE_TO_ARRAY_TYPECODE": {torch.int32: "i", torch.int64: "q"},
+            "async_tensor_h2d": upload.async_tensor_h2d,
+            "get_accelerator_view_from_cpu_tensor": peers.Mapped.view,
+        },
+    }
+    finders, real = list(sys.meta_path), _take_modules()
+    sys.meta_path.insert(0, _Package(members))
+    try:
+        if device.type == "cpu":  # as vLLM's CPU worker does
+            plain = importlib.import_module("vllm.v1.worker.cpu.buffer_utils").UvaBuffer
+            importlib.import_module("vllm.v1.worker.gpu.buffer_utils").UvaBuffer = plain
+        yield
+    finally:
+        sys.meta_path[:] = finders
+        _take_modules()
+        sys.modules.update(real)
+
+
+def _take_modules():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "vllm"}

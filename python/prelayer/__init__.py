@@ -8,6 +8,7 @@ from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager, Worke
 from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
+from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
@@ -47,6 +48,7 @@ __all__ = [
     "load_config",
     "load_embeds",
     "load_soft_prompt",
+    "merge_embeds",
     "ops",
     "place_media",
     "position_ids",

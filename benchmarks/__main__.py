@@ -23,11 +23,10 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def show(figures: list[Figure]) -> None:
-    for (work, mode), group in itertools.groupby(figures, lambda figure: figure[:2]):
-        ours, *others = group
-        cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
-        print(f"{work:34}{mode:8}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
+def show(group: list[Figure]) -> None:
+    ours, *others = group
+    cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
+    print(f"{ours.work:38}{ours.mode:9}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
 
 
 def save(figures: list[Figure], path: Path, device: torch.device) -> None:
@@ -52,10 +51,13 @@ def main() -> None:
     print(f"{hardware(args.device)}, torch {torch.__version__}. In brackets: that time over prelayer's.")
     for suite in args.suites or SUITES:
         torch.manual_seed(0)
+        figures: list[Figure] = []
         with torch.no_grad():
-            figures = list(importlib.import_module(f"benchmarks.{suite}").run(args.device))
-        show(figures)
-        save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
+            results = importlib.import_module(f"benchmarks.{suite}").run(args.device)
+            for _, group in itertools.groupby(results, lambda figure: figure[:2]):
+                show(rivals := list(group))
+                figures += rivals
+                save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
 
 
 main()

@@ -10,7 +10,7 @@ from transformers import Qwen3VLTextConfig
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
 from benchmarks import peers
-from benchmarks.timing import Call, Figure, race
+from benchmarks.timing import Call, Figure, race, triton_op
 
 HEADS, KV_HEADS, HEAD_DIM, SECTIONS, MAX_POSITION, EPS = 28, 4, 128, [24, 20, 20], 32768, 1e-6
 CONFIG = Qwen3VLTextConfig(
@@ -42,12 +42,17 @@ class Case:
         function = torch.compile(rotate, fullgraph=True, dynamic=False) if compiled else rotate
         return functools.partial(function, self.positions[:, None], q, k)
 
+    def triton(self, *norms: Tensor) -> Call:
+        layout = self.rope.inv_freq, self.rope.axes, HEAD_DIM, False, False, 0, 1.0, False
+        return functools.partial(triton_op("apply_rope_"), self.positions, self.q, self.k, *layout, *norms)
+
     def plain(self) -> dict[str, Call]:
         arguments = self.positions, self.q, self.k
         contenders: dict[str, Call] = {"prelayer": functools.partial(self.rope.rotate_, *arguments)}
         if self.q.is_cuda:
             code, axes = peers.rotary_kernels(), self.rope.axes[0]
             sizes = HEAD_DIM, HEAD_DIM
+            contenders["Triton"] = self.triton()
             contenders["vLLM"] = functools.partial(code.vllm, *arguments, self.table, *sizes, *SECTIONS, True, True)
             contenders["SGLang"] = functools.partial(
                 code.sglang, self.q, self.k, self.table, self.positions, SECTIONS, *sizes, True, False, True, axes
@@ -64,6 +69,7 @@ class Case:
         fused = peers.rotary_kernels().vllm_normed
         return {
             "prelayer": functools.partial(self.rope.rotate_, self.positions, self.q, self.k, *norms, EPS),
+            "Triton": self.triton(*norms),
             "vLLM": functools.partial(
                 fused, q_and_gate, self.k, *norms, self.table, self.positions, EPS, *sizes, SECTIONS
             ),

@@ -11,17 +11,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import peers
-from benchmarks.timing import Figure, race, require_equal
+from benchmarks.timing import Figure, race, require_equal, triton_op
 from benchmarks.workloads import DTYPE, HIDDEN, MAX_MODEL_LEN, MAX_TOKENS, NUM_SLOTS, VOCAB, Batch, step_workloads
 
 Step = Callable[[], tuple[Tensor, Tensor]]
 
 
-def prelayer_step(batch: Batch, weight: Tensor) -> Step:
+def our_steps(batch: Batch, weight: Tensor) -> tuple[Step, Step]:
+    """Through the public class, and through the Triton kernel over the same tables."""
     state = InputState(weight, max_num_reqs=NUM_SLOTS, max_num_tokens=MAX_TOKENS, num_dims=3)
     for slot, request in batch.requests.items():
         state.add_request(slot, Layout.from_dense(request.positions), request.rows)
-    return lambda: state.prepare(batch.input_ids, batch.idx_mapping, batch.query_start_loc, batch.num_computed_tokens)
+    ragged = batch.input_ids, batch.idx_mapping, batch.query_start_loc, batch.num_computed_tokens
+
+    def triton() -> tuple[Tensor, Tensor]:
+        triton_op("prepare_inputs")(
+            state.embeds, state.positions, state.row_table, state.position_table, weight, *ragged
+        )
+        return state.embeds[: batch.num_tokens], state.positions[:, : batch.num_tokens]
+
+    return functools.partial(state.prepare, *ragged), triton
 
 
 def admitted(rope_class: Any, batch: Batch) -> Any:
@@ -111,22 +120,34 @@ def race_positions(work: str, batch: Batch, vllm: Vllm) -> Iterator[Figure]:
         yield from race(f"positions, {work}", mode, contenders, cuda=True)
 
 
-def run(device: torch.device) -> Iterator[Figure]:
-    cuda = device.type == "cuda"
-    weight = torch.empty(VOCAB, HIDDEN, dtype=DTYPE, device=device).uniform_(-1, 1)
-    for work, requests in step_workloads(device).items():
+def race_steps(hidden: int, device: torch.device) -> Iterator[Figure]:
+    """The peers run at the main hidden size alone."""
+    cuda, with_peers = device.type == "cuda", hidden == HIDDEN
+    weight = torch.empty(VOCAB, hidden, dtype=DTYPE, device=device).uniform_(-1, 1)
+    for work, requests in step_workloads(hidden, device).items():
         batch = Batch(requests, device)
         source = weight[: batch.num_tokens].clone()
-        ours = prelayer_step(batch, weight)
-        others = {"torch.compile": compiled_step(batch, weight)}
-        vllm = Vllm(batch, weight) if cuda else None
-        for mode in ("eager", "replay") if cuda else ("eager",):
+        ours, triton = our_steps(batch, weight)
+        expected = [tensor.clone() for tensor in ours()]
+        others = {"Triton": triton} if cuda else {}
+        if with_peers:
+            others["torch.compile"] = compiled_step(batch, weight)
+        vllm = Vllm(batch, weight) if cuda and with_peers else None
+        for mode in ["eager"] * with_peers + ["replay"] * cuda:
             if vllm is not None:
                 others["vLLM"] = functools.partial(vllm.step, mode)
             for name, step in others.items():
-                for got, expected in zip(step(), ours(), strict=True):
-                    require_equal(name, got, expected)
+                for shared_with_triton in ours():
+                    shared_with_triton.fill_(-1)
+                for got, wanted in zip(step(), expected, strict=True):
+                    require_equal(name, got, wanted)
             contenders = {"prelayer": ours, "floor": functools.partial(source.clone().copy_, source), **others}
-            yield from race(f"step, {work}", mode, contenders, cuda, 2 * source.nbytes)
+            label = f"step, {work}" if with_peers else f"step, {work}, hidden {hidden}"
+            yield from race(label, mode, contenders, cuda, 2 * source.nbytes)
         if vllm is not None and work.startswith("video"):
             yield from race_positions(work, batch, vllm)
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    for hidden in (HIDDEN, 576, 8192) if device.type == "cuda" else (HIDDEN,):
+        yield from race_steps(hidden, device)

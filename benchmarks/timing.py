@@ -1,5 +1,7 @@
 """Times contenders in turn, round after round, so that drift falls on all alike."""
 
+import functools
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -70,6 +72,12 @@ def race(work: str, mode: str, contenders: dict[str, Call], cuda: bool, num_byte
     for name in contenders:
         low, median, high = statistics.quantiles([times[name] for times in rounds], n=4)
         yield Figure(work, mode, name, median, high - low, "us", num_bytes / median / 1e3 if num_bytes else None)
+
+
+@functools.cache
+def triton_op(name: str) -> Callable[..., object]:
+    """Our other GPU back end, whichever is in use."""
+    return importlib.import_module("prelayer.ops.triton_ops").OPS[name]
 
 
 def require_equal(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:

@@ -44,9 +44,9 @@ def prompt_positions(*parts: int | tuple[int, int, int], time_step: float = 1.5)
     return torch.cat(pieces, dim=1)
 
 
-def step_workloads(device: torch.device) -> dict[str, list[Request]]:
+def step_workloads(hidden: int, device: torch.device) -> dict[str, list[Request]]:
     def rows(count: int) -> Tensor:
-        return torch.randn(count, HIDDEN, device=device).to(DTYPE)
+        return torch.randn(count, hidden, device=device).to(DTYPE)
 
     def decodes(count: int) -> list[Request]:
         return [Request(prompt_positions(20, (1, 16, 16), 100), 400 + i, 1) for i in range(count)]

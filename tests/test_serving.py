@@ -158,7 +158,11 @@ def test_the_process_is_left_as_it_was(interrupted):
     model, threads, seen = random_model("cpu"), threading.active_count(), []
 
     def settings():
-        return torch.backends.cuda.cudnn_sdp_enabled(), gc.get_freeze_count() > 10_000, model.config._attn_implementation
+        return (
+            torch.backends.cuda.cudnn_sdp_enabled(),
+            gc.get_freeze_count() > 10_000,
+            model.config._attn_implementation,
+        )
 
     def on_progress(count):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())

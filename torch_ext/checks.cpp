@@ -11,6 +11,8 @@ struct NoBackend {
   static void run(const Step&, int32_t) {}
 };
 
-STABLE_TORCH_LIBRARY_IMPL(prelayer_checks, CompositeExplicitAutograd, library) { ext::register_ops<NoBackend>(library); }
+STABLE_TORCH_LIBRARY_IMPL(prelayer_checks, CompositeExplicitAutograd, library) {
+  ext::register_ops<NoBackend>(library);
+}
 
 }  // namespace prelayer

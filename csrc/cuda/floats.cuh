@@ -8,9 +8,6 @@
 
 namespace prelayer::cuda {
 
-// An output of this size cannot stay in L2.
-constexpr int64_t kStreamingBytes = 32 << 20;
-
 template <typename T>
 constexpr int kPerVector = 16 / sizeof(T);
 
@@ -47,7 +44,7 @@ __device__ __forceinline__ uint4 narrow(const float* values) {
 }
 
 // A streaming store is the first to leave L2.
-__device__ __forceinline__ void store_vector(void* row, uint32_t i, uint4 vector, bool streaming) {
+__device__ __forceinline__ void store_vector(void* row, uint32_t i, uint4 vector, bool streaming = false) {
   uint4* address = static_cast<uint4*>(row) + i;
   if (streaming) {
     __stcs(address, vector);

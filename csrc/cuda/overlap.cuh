@@ -8,10 +8,7 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
-
-#ifdef TUNE
-inline int tune_pdl = 1;
-#endif
+#include <type_traits>
 
 namespace prelayer::cuda {
 
@@ -20,14 +17,13 @@ constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-template <typename Arguments>
-__device__ __forceinline__ void wait_for_inputs(const Arguments& arguments) {
-#if TUNE_WARM
-  int sum = 0;
-#pragma unroll
-  for (int i = 0; i < sizeof(Arguments) / 4; i += 16) sum ^= reinterpret_cast<const int*>(&arguments)[i + threadIdx.z];
-  if (sum == 0x12345679 && threadIdx.z) __trap();
-#endif
+// Turns a flag into a template argument.
+template <typename Body>
+cudaError_t with_flag(bool flag, Body body) {
+  return flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+__device__ __forceinline__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -55,9 +51,6 @@ cudaError_t launch_overlapped(dim3 grid, dim3 block, size_t shared_bytes, cudaSt
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid, block, shared_bytes, stream, &overlap, waits_for_inputs<kernel>() ? 1u : 0u};
-#ifdef TUNE
-  if (!tune_pdl) config.numAttrs = 0;
-#endif
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -3,13 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#ifndef TUNE
-#define TUNE_THREADS 128
-#define TUNE_UNITS 2
-#define TUNE_MINB 8
-#define TUNE_WARM 0
-#endif
-inline int tune_small = 128, tune_stream = 1;
 #include "floats.cuh"
 #include "launch.h"
 #include "overlap.cuh"
@@ -17,8 +10,12 @@ inline int tune_small = 128, tune_stream = 1;
 namespace prelayer::cuda {
 namespace {
 
-constexpr int kThreads = TUNE_THREADS;
-constexpr int kHeadsPerThread = TUNE_UNITS;
+constexpr int kThreads = 128;
+constexpr int kHeadsPerThread = 2;
+// Up to this many tokens, more threads with a head each finish sooner.
+constexpr uint32_t kFewTokens = 128;
+// An output of this size cannot stay in L2.
+constexpr int64_t kStreamingBytes = 32 << 20;
 
 // Rows of `pitch` floats in shared memory: cos and sin of the first members, then of the second.
 struct Angles {
@@ -86,8 +83,7 @@ __device__ __forceinline__ void stage_norms(const Rotation& r, int num_vectors, 
 // The usual case: everything is whole, aligned 16-byte vectors. 2^lane_bits lanes share a head, two vectors
 // each. The first of them hold the pairs; the others, if there is work on them, the channels that do not turn.
 template <typename T, bool kNorm, bool kReadsAdjacent, bool kWritesAdjacent>
-__global__ void __launch_bounds__(kThreads, TUNE_MINB)
-    vector_kernel(const Plan plan, const __grid_constant__ Rotation r) {
+__global__ void __launch_bounds__(kThreads, 8) vector_kernel(const Plan plan, const __grid_constant__ Rotation r) {
   constexpr int V = kPerVector<T>;
   extern __shared__ __align__(16) float shared[];
   const int lane_bits = plan.lane_bits;
@@ -109,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
   const int first_head = blockIdx.y * plan.heads_per_thread * heads_per_pass + (threadIdx.x >> lane_bits);
   uint4 vectors[kHeadsPerThread][2] = {};
   uint4* outputs[kHeadsPerThread];
-  wait_for_inputs(r);
+  wait_for_inputs();
 #pragma unroll
   for (int h = 0; h < kHeadsPerThread; ++h) {
     if (h > 0 && h >= plan.heads_per_thread) break;
@@ -122,8 +118,7 @@ __global__ void __launch_bounds__(kThreads, TUNE_MINB)
     outputs[h] = exists ? reinterpret_cast<uint4*>(operand.out.head(token.batch, token.index, head)) : nullptr;
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
-      if (exists && from[v] < num_vectors)
-        vectors[h][v] = input[from[v]];
+      if (exists && from[v] < num_vectors) vectors[h][v] = input[from[v]];
     }
   }
   const Angles angles{shared, r.num_pairs};
@@ -195,7 +190,7 @@ __global__ void __launch_bounds__(kThreads) element_kernel(const __grid_constant
   const Angles angles{shared, r.num_pairs};
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   float* x = shared + 4 * r.num_pairs + warp * r.head_dim;
-  wait_for_inputs(r);
+  wait_for_inputs();
   fill_angles(r, token, angles);
 
   for (int n = warp; n < r.q.num_heads + r.k.num_heads; n += kThreads / kWarp) {
@@ -237,11 +232,6 @@ bool has_vector_heads(const Operand& operand, DType dtype) {
   return operand.num_heads == 0 || (fits(operand.in) && fits(operand.out) && norm_fits);
 }
 
-template <typename Body>
-cudaError_t with_flag(bool flag, Body body) {
-  return flag ? body(std::true_type{}) : body(std::false_type{});
-}
-
 template <typename T>
 cudaError_t launch(const Rotation& r, cudaStream_t stream) {
   constexpr int V = kPerVector<T>;
@@ -255,8 +245,8 @@ cudaError_t launch(const Rotation& r, cudaStream_t stream) {
     return launch_overlapped<element_kernel<T>>(num_tokens, kThreads, bytes, stream, r);
   }
   const int64_t head_bytes = r.head_dim * sizeof(T);
-  const Plan plan{std::countr_zero(lanes), num_tokens <= tune_small ? 1 : kHeadsPerThread,
-                  tune_stream && int64_t{num_tokens} * num_heads * head_bytes >= kStreamingBytes};
+  const Plan plan{std::countr_zero(lanes), num_tokens <= kFewTokens ? 1 : kHeadsPerThread,
+                  int64_t{num_tokens} * num_heads * head_bytes >= kStreamingBytes};
   const size_t shared_bytes = angle_bytes + (norm ? 2 * head_bytes : 0);
   const int64_t warps = ceil_div(ceil_div(num_heads, plan.heads_per_thread) * lanes, kWarp);
   const uint32_t groups = ceil_div(warps, kThreads / kWarp), threads = ceil_div(warps, groups) * kWarp;
@@ -274,11 +264,7 @@ cudaError_t launch(const Rotation& r, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t launch_rotation(const Rotation& rotation, cudaStream_t stream) {
-#ifdef TUNE
-  return launch<__nv_bfloat16>(rotation, stream);
-#else
   return with_float_type(rotation.dtype, [&]<typename T>(T) { return launch<T>(rotation, stream); });
-#endif
 }
 
 }  // namespace prelayer::cuda

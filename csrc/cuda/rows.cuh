@@ -8,16 +8,14 @@
 
 namespace prelayer::cuda {
 
-constexpr int kThreads = TUNE_THREADS;
-constexpr int kLoads = TUNE_LOADS;  // in flight at once, for each thread
+constexpr int kThreads = 128;
+constexpr int kLoads = 4;  // in flight at once, for each thread
 constexpr int kMaxTokensPerBlock = kWarp;
 
 struct RowPlan {
   int32_t tokens_per_block;
   uint32_t row_vectors;  // 0 unless rows of embeds and of the weight are whole, aligned 16-byte vectors
   uint32_t reciprocal;   // 2^31 / row_vectors rounded up, or 0 with one token to a block
-  bool streaming;        // the output is too large to stay in L2, so it need not push other data out
-  bool bypass, ballot;
 };
 
 // The last request that starts at or before `token`, found 32 ways at a time by a whole warp.
@@ -35,13 +33,14 @@ __device__ __forceinline__ int32_t search_requests(const Batch& batch, int32_t t
 
 // Called by a whole warp, whose tokens start at `first`.
 template <Op op>
-__device__ __forceinline__ RowSource find_source(const Step& step, int32_t first, int32_t token, const char* weight_row, bool ballot) {
+__device__ __forceinline__ RowSource find_source(const Step& step, int32_t first, int32_t token,
+                                                 const char* weight_row) {
   const Batch& batch = step.batch;
   if (batch.num_reqs == 0) return {};
   const bool usable = tables_usable<op>(step);
   int32_t b = batch.guess(token);
   Request request = batch[b];
-  if (const bool missed = !request.covers(token); ballot && __any_sync(kAllLanes, missed)) {
+  if (const bool missed = !request.covers(token); __any_sync(kAllLanes, missed)) {
     const int32_t found = search_requests(batch, first);
     if (missed) request = batch[b = found];
   }
@@ -84,13 +83,10 @@ __device__ __forceinline__ uint4 scale_vector(uint4 vector, float scale) {
   return narrow<T>(values);
 }
 
-__device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i, bool bypass = false) {
+__device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i) {
   const uint4* address = reinterpret_cast<const uint4*>(row) + i;
   __builtin_assume(__isGlobal(address));
-  if (!bypass) return *address;
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
-  return v;
+  return *address;
 }
 
 template <Op op, typename T, bool kScaled>
@@ -104,14 +100,14 @@ __device__ __forceinline__ void copy_rows(const Step& step, const RowPlan& plan,
     for (int k = 0; k < kLoads; ++k) {
       const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
       const char* from = i < total ? sources[row].data : nullptr;
-      vectors[k] = from ? load_vector(from, i - row * plan.row_vectors, TUNE_BYPASS) : uint4{};
+      vectors[k] = from ? load_vector(from, i - row * plan.row_vectors) : uint4{};
     }
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
       const uint32_t i = start + k * kThreads, row = __umulhi(2 * i, plan.reciprocal);
       if (i >= total || (op == Op::kOverlayEmbeds && sources[row].data == nullptr)) continue;
       if (kScaled && sources[row].from_weight) vectors[k] = scale_vector<T>(vectors[k], step.embed_scale);
-      store_vector(out + row * step.embeds.row_stride, i - row * plan.row_vectors, vectors[k], plan.streaming);
+      store_vector(out + row * step.embeds.row_stride, i - row * plan.row_vectors, vectors[k]);
     }
   }
 }
@@ -120,24 +116,23 @@ __device__ __forceinline__ void copy_rows(const Step& step, const RowPlan& plan,
 // the block starts again if that was the wrong one.
 template <typename T, bool kScaled>
 __device__ __forceinline__ void copy_on_trust(const Step& step, const RowPlan& plan, int32_t token, const char* row) {
-  constexpr int kCopiers = TUNE_COPIERS;
   char* out = step.embeds.row(token);
 #pragma unroll 1
-  for (uint32_t start = threadIdx.x - kWarp; start < plan.row_vectors; start += kLoads * kCopiers) {
+  for (uint32_t start = threadIdx.x - kWarp; start < plan.row_vectors; start += kLoads * kThreads) {
     uint4 vectors[kLoads];
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      if (start + k * kCopiers < plan.row_vectors) vectors[k] = load_vector(row, start + k * kCopiers);
+      if (start + k * kThreads < plan.row_vectors) vectors[k] = load_vector(row, start + k * kThreads);
     }
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      if (start + k * kCopiers >= plan.row_vectors) continue;
-      store_vector(out, start + k * kCopiers, kScaled ? scale_vector<T>(vectors[k], step.embed_scale) : vectors[k], false);
+      if (start + k * kThreads >= plan.row_vectors) continue;
+      store_vector(out, start + k * kThreads, kScaled ? scale_vector<T>(vectors[k], step.embed_scale) : vectors[k]);
     }
   }
 }
 
-// With kTrusting, a block has one token, whole vectors, and more than kThreads threads.
+// With kTrusting, a block has one token, whole vectors, and a warp more than kThreads.
 template <Op op, typename T, bool kScaled, bool kTrusting>
 __device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan, int32_t block) {
   __shared__ __align__(16) char storage[kMaxTokensPerBlock * sizeof(RowSource)];
@@ -148,7 +143,7 @@ __device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan
   if (threadIdx.x < kWarp) {
     const int32_t token = first + min(static_cast<int32_t>(threadIdx.x), count - 1);
     const char* weight_row = op == Op::kPrepareInputs ? step.look_up(step.input_ids[token]) : nullptr;
-    sources[threadIdx.x] = mine = find_source<op>(step, first, token, weight_row, plan.ballot);
+    sources[threadIdx.x] = mine = find_source<op>(step, first, token, weight_row);
   } else if constexpr (kTrusting) {
     if (const char* row = step.look_up(step.input_ids[first])) copy_on_trust<T, kScaled>(step, plan, first, row);
   }

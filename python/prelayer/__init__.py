@@ -7,12 +7,12 @@ from prelayer.adapters.keys import block_keys
 from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager, WorkerPromptAdapterManager
 from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
 from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
 from prelayer.positions.family import Family
-from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
 from prelayer.rotary.module import Rotary
@@ -39,10 +39,10 @@ __all__ = [
     "Rotary",
     "SupportsMRoPE",
     "VerifyAndUpdateConfig",
-    "__version__",
-    "build_layout",
     "WorkerPromptAdapterManager",
+    "__version__",
     "block_keys",
+    "build_layout",
     "get_rope_state",
     "known_families",
     "load_config",

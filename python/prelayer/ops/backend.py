@@ -40,7 +40,9 @@ def choose(wanted: str) -> Choice:
         try:
             return Choice("cuda", "the CUDA library is built and loads", loading.load_cuda())
         except OSError as error:  # a broken install, which a slower back end would hide
-            return Choice(None, f"the CUDA library failed to load ({error.__cause__ or error}); try PRELAYER_BACKEND=triton")
+            return Choice(
+                None, f"the CUDA library failed to load ({error.__cause__ or error}); try PRELAYER_BACKEND=triton"
+            )
     if wanted == "cuda":
         return Choice(None, why)
     if importlib.util.find_spec("triton") is None:

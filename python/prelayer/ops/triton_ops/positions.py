@@ -23,7 +23,9 @@ ENTRY_BYTES = tl.constexpr(32)
 
 
 @triton.jit
-def plan_dense(dense: tl.tuple, prefill_lens: tl.tuple, num_dims: tl.tensor, slot: tl.tensor, index: tl.tensor, dtype: tl.tensor) -> tl.tuple:
+def plan_dense(
+    dense: tl.tuple, prefill_lens: tl.tuple, num_dims: tl.tensor, slot: tl.tensor, index: tl.tensor, dtype: tl.tensor
+) -> tl.tuple:
     """The fault and the plan. `dense` is (address, row stride, column stride, max_model_len, prefill_delta)."""
     live = index >= 0
     text = live & (index >= read_index(prefill_lens, slot, live))
@@ -36,7 +38,9 @@ def plan_dense(dense: tl.tuple, prefill_lens: tl.tuple, num_dims: tl.tensor, slo
 
 
 @triton.jit
-def plan_spans(table: tl.tensor, prefill_lens: tl.tuple, num_dims: tl.tensor, slot: tl.tensor, index: tl.tensor, dtype: tl.tensor) -> tl.tuple:
+def plan_spans(
+    table: tl.tensor, prefill_lens: tl.tuple, num_dims: tl.tensor, slot: tl.tensor, index: tl.tensor, dtype: tl.tensor
+) -> tl.tuple:
     """The fault and the plan. `prefill_lens`, unless at address 0, makes the spans act as the dense table would."""
     live = index >= 0
     entry = table + (1 + slot) * ENTRY_BYTES
@@ -64,7 +68,9 @@ def plan_spans(table: tl.tensor, prefill_lens: tl.tuple, num_dims: tl.tensor, sl
 
 
 @triton.jit
-def store_plan(positions: tl.tuple, num_dims: tl.tensor, token: tl.tensor, plan: tl.tuple, good: tl.tensor, writes: tl.tensor) -> None:
+def store_plan(
+    positions: tl.tuple, num_dims: tl.tensor, token: tl.tensor, plan: tl.tuple, good: tl.tensor, writes: tl.tensor
+) -> None:
     """`positions` is (address, row stride, column stride, dtype code). Tokens that are not `good` get 0."""
     words, gap, base, offset, steps, column, row, fractional = plan
     stepped = good & (steps != 0)
@@ -76,7 +82,9 @@ def store_plan(positions: tl.tuple, num_dims: tl.tensor, token: tl.tensor, plan:
         address = positions[0] + axis * positions[1] + token * positions[2]
         if positions[3] == FLOAT32:
             summed = start.to(tl.int32).to(tl.float32, bitcast=True) + moved.to(tl.float32)
-            tl.store(pointer(address, tl.float32), tl.where(fractional != 0, summed, (start + moved).to(tl.float32)), writes)
+            tl.store(
+                pointer(address, tl.float32), tl.where(fractional != 0, summed, (start + moved).to(tl.float32)), writes
+            )
         elif positions[3] == INT64:
             tl.store(pointer(address, tl.int64), start + moved, writes)
         else:

@@ -42,7 +42,9 @@ def _turn(positions: tl.tuple, num_dims: tl.tensor, axes: tl.tensor, frequency: 
 
 
 @triton.jit
-def _channels(heads: tl.tensor, gaps: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def _channels(
+    heads: tl.tensor, gaps: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     """Pointers [heads, channels]. ALIGNED heads start on 16 bytes and have contiguous channels."""
     if ALIGNED:
         return pointer(multiple(heads, 16), DTYPE)[:, None] + channel[None, :]
@@ -101,19 +103,18 @@ def rotary_kernel(
     number = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     is_q, exists = number < q_heads, (number < q_heads + k_heads)[:, None]
     head = tl.where(is_q, number, number - q_heads)
-    source, source_gap = _head(
-        is_q, (q, q_batch, q_token, q_head, q_channel), (k, k_batch, k_token, k_head, k_channel), batch, token, head
-    )
-    target, target_gap = _head(
-        is_q, (qo, qo_batch, qo_token, qo_head, qo_channel), (ko, ko_batch, ko_token, ko_head, ko_channel), batch, token, head
-    )
+    q_in, k_in = (q, q_batch, q_token, q_head, q_channel), (k, k_batch, k_token, k_head, k_channel)
+    q_out, k_out = (qo, qo_batch, qo_token, qo_head, qo_channel), (ko, ko_batch, ko_token, ko_head, ko_channel)
+    source, source_gap = _head(is_q, q_in, k_in, batch, token, head)
+    target, target_gap = _head(is_q, q_out, k_out, batch, token, head)
 
     pair, both, channel = tl.arange(0, PAIRS), tl.arange(0, 2 * PAIRS), tl.arange(0, CHANNELS)
     is_pair, is_member, in_head = pair < NUM_PAIRS, both < 2 * NUM_PAIRS, channel < HEAD_DIM
     if NORM or COPIES_REST:
         whole = tl.load(_channels(source, source_gap, channel, DTYPE, ALIGNED), exists & in_head[None, :], 0.0)
     if READS_ADJACENT:
-        members = tl.load(_channels(source, source_gap, OFFSET + both, DTYPE, ALIGNED), exists & is_member[None, :], 0.0)
+        addresses = _channels(source, source_gap, OFFSET + both, DTYPE, ALIGNED)
+        members = tl.load(addresses, exists & is_member[None, :], 0.0)
         first, second = tl.split(tl.reshape(members.to(tl.float32), (HEADS, PAIRS, 2)))
         first_channel, second_channel = OFFSET + 2 * pair, OFFSET + 2 * pair + 1
     else:

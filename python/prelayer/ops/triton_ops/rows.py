@@ -27,7 +27,13 @@ def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _copy(
-    source: tl.tensor, target: tl.tensor, exists: tl.tensor, writes: tl.tensor, scaled: tl.tensor, scale: tl.tensor, any_scaled: tl.tensor
+    source: tl.tensor,
+    target: tl.tensor,
+    exists: tl.tensor,
+    writes: tl.tensor,
+    scaled: tl.tensor,
+    scale: tl.tensor,
+    any_scaled: tl.tensor,
 ) -> None:
     values = tl.load(source, exists, 0.0)
     if any_scaled:
@@ -59,7 +65,13 @@ def copy_rows(
             column = tl.multiple_of(first, WIDTH) + tl.arange(0, WIDTH)[None, :]
             inside = column < count
             _copy(
-                reads + column, stores + column, exists[:, None] & inside, writes[:, None] & inside, scaled, scale, any_scaled
+                reads + column,
+                stores + column,
+                exists[:, None] & inside,
+                writes[:, None] & inside,
+                scaled,
+                scale,
+                any_scaled,
             )
             first += WIDTH
     else:

@@ -133,7 +133,16 @@ def _launch(
     ragged = *_typed(batch[0]), *_typed(batch[1]), *_typed(batch[2]), num_reqs, num_tokens, num_slots, int(per_token)
     with on_device_of(batch[0]):
         step_kernel[(programs,)](
-            *ragged, STAMP, *copies, *lookup, *axes, *dense, ROWS=rows is not None, SPANS=axes[5] != 0, **tile, num_warps=WARPS
+            *ragged,
+            STAMP,
+            *copies,
+            *lookup,
+            *axes,
+            *dense,
+            ROWS=rows is not None,
+            SPANS=axes[5] != 0,
+            **tile,
+            num_warps=WARPS,
         )
 
 

@@ -35,6 +35,12 @@ def strided(tensor: Tensor) -> tuple[int, ...]:
     return tensor.data_ptr(), *(size * step * (n > 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every row is contiguous and starts on 16 bytes."""
+    *starts, gap = strided(tensor)
+    return gap == tensor.element_size() and not any(start % 16 for start in starts)
+
+
 @triton.jit
 def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return address.to(tl.int64).to(tl.pointer_type(dtype))
@@ -75,6 +81,6 @@ def last_at_most(keys: tl.tuple, count: tl.tensor, value: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def multiple(value: tl.tensor, of: tl.constexpr) -> tl.tensor:
-    """Tells the compiler what the launcher has checked, so that it moves whole vectors."""
-    return value // of * of
+def aligned(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Tells the compiler that the addresses are multiples of 16, so that it moves whole vectors."""
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), 16)

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, on_device_of, strided
+from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
@@ -41,9 +41,9 @@ class _Operand(NamedTuple):
         norm = (0, 0, 0) if self.norm is None else (*strided(self.norm), CODES[self.norm.dtype])
         return *strided(self.source), *strided(self.target), self.source.size(2), *norm
 
-    def has_vector_heads(self) -> bool:
-        views = strided(self.source), strided(self.target)
-        return all(view[4] == self.source.element_size() and not any(n % 16 for n in view[:4]) for view in views)
+    def is_aligned(self) -> bool:
+        norm_fits = self.norm is None or (self.norm.dtype == self.source.dtype and is_aligned(self.norm))
+        return norm_fits and is_aligned(self.source) and is_aligned(self.target)
 
 
 def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -116,7 +116,9 @@ def _launch(
             NORM=norm,
             COPIES_REST=copies_rest,
             DTYPE=FLOAT_TYPES[q.dtype],
-            ALIGNED=all(operand.has_vector_heads() for operand in operands),
+            ALIGNED=all(map(_Operand.is_aligned, operands))
+            and is_aligned(layout.frequencies)
+            and is_aligned(layout.axes),
             HEADS=heads,
             PAIRS=pairs,
             CHANNELS=channels,

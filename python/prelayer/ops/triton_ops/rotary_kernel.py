@@ -6,10 +6,9 @@ import triton.language as tl
 from prelayer.ops.triton_ops.memory import (
     FLOAT16,
     FLOAT32,
+    aligned,
     kernel,
-    multiple,
     pointer,
-    read32,
     read_index,
 )
 
@@ -30,9 +29,20 @@ def _cos_sin(angle: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _elements(
+    start: tl.tensor, stride: tl.tensor, i: tl.tensor, dtype: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Pointers into one vector. An ALIGNED one starts on 16 bytes and is contiguous."""
+    if ALIGNED:
+        return aligned(start, dtype) + i
+    else:
+        return pointer(start + i * stride, dtype)
+
+
+@triton.jit
 def _turn(positions: tl.tuple, num_dims: tl.tensor, axes: tl.tensor, frequency: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """cos and sin of each pair. `positions` is the token's vector of axes; `axes` has an address for each pair."""
-    axis = read32(axes, live & (num_dims > 1))
+    """cos and sin of each pair. `positions` is the token's vector of axes; `axes` has a pointer for each pair."""
+    axis = tl.load(axes, live & (num_dims > 1), 0)
     known = live & (axis >= 0) & (axis < num_dims)
     if positions[2] == FLOAT32:
         position = tl.load(pointer(positions[0] + axis * positions[1], tl.float32), known, 0.0)
@@ -47,16 +57,20 @@ def _channels(
 ) -> tl.tensor:
     """Pointers [heads, channels]. ALIGNED heads start on 16 bytes and have contiguous channels."""
     if ALIGNED:
-        return pointer(multiple(heads, 16), DTYPE)[:, None] + channel[None, :]
+        return aligned(heads, DTYPE)[:, None] + channel[None, :]
     else:
         return pointer(heads[:, None] + gaps[:, None] * channel[None, :], DTYPE)
 
 
 @triton.jit
-def _weights(norm: tl.tuple, channel: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """`norm` is (address, stride, dtype code)."""
+def _weights(
+    norm: tl.tuple, channel: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """`norm` is (address, stride, dtype code). ALIGNED weights are of DTYPE."""
     address, mask = norm[0] + channel * norm[1], live & (norm[0] != 0)
-    if norm[2] == FLOAT32:
+    if ALIGNED:
+        weights = tl.load(aligned(norm[0], DTYPE) + channel, mask, 0.0).to(tl.float32)
+    elif norm[2] == FLOAT32:
         weights = tl.load(pointer(address, tl.float32), mask, 0.0)
     elif norm[2] == FLOAT16:
         weights = tl.load(pointer(address, tl.float16), mask, 0.0).to(tl.float32)
@@ -66,9 +80,12 @@ def _weights(norm: tl.tuple, channel: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normed(x: tl.tensor, norms: tl.tuple, channel: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _normed(
+    x: tl.tensor, norms: tl.tuple, channel: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     is_q, applies, factor, q_norm, k_norm = norms
-    weights = tl.where(is_q[:, None], _weights(q_norm, channel, live), _weights(k_norm, channel, live))
+    q_weights = _weights(q_norm, channel, live, DTYPE, ALIGNED)
+    weights = tl.where(is_q[:, None], q_weights, _weights(k_norm, channel, live, DTYPE, ALIGNED))
     return tl.where(applies[:, None], x * (factor[:, None] * weights), x)
 
 
@@ -110,7 +127,7 @@ def rotary_kernel(
 
     pair, both, channel = tl.arange(0, PAIRS), tl.arange(0, 2 * PAIRS), tl.arange(0, CHANNELS)
     is_pair, is_member, in_head = pair < NUM_PAIRS, both < 2 * NUM_PAIRS, channel < HEAD_DIM
-    if NORM or COPIES_REST:
+    if COPIES_REST:
         whole = tl.load(_channels(source, source_gap, channel, DTYPE, ALIGNED), exists & in_head[None, :], 0.0)
     if READS_ADJACENT:
         addresses = _channels(source, source_gap, OFFSET + both, DTYPE, ALIGNED)
@@ -124,22 +141,28 @@ def rotary_kernel(
         first, second = first.to(tl.float32), second.to(tl.float32)
 
     positions = at + batch * at_batch + token * at_token, at_axis, at_type
-    frequency = tl.load(pointer(frequencies + pair * frequency_stride, tl.float32), is_pair, 0.0)
-    cos1, sin1 = _turn(positions, num_dims, axes + pair * axes_column, frequency, is_pair)
+    frequency = tl.load(_elements(frequencies, frequency_stride, pair, tl.float32, ALIGNED), is_pair, 0.0)
+    cos1, sin1 = _turn(positions, num_dims, _elements(axes, axes_column, pair, tl.int32, ALIGNED), frequency, is_pair)
     cos2, sin2 = cos1, sin1
     if TWO_ANGLES:
-        cos2, sin2 = _turn(positions, num_dims, axes + axes_row + pair * axes_column, frequency, is_pair)
+        second_axes = _elements(axes + axes_row, axes_column, pair, tl.int32, ALIGNED)
+        cos2, sin2 = _turn(positions, num_dims, second_axes, frequency, is_pair)
     # Transposing negates the sines, and hands each to the other member of its pair.
     sin1, sin2 = tl.where(transposed != 0, -sin2, sin1), tl.where(transposed != 0, -sin1, sin2)
 
     if NORM:
-        wide = whole.to(tl.float32)
-        factor = tl.rsqrt(tl.sum(wide * wide, 1) / HEAD_DIM + eps)
+        if COPIES_REST:
+            wide = whole.to(tl.float32)
+            squares = tl.sum(wide * wide, 1)
+        else:
+            squares = tl.sum(first * first + second * second, 1)
+        factor = tl.rsqrt(squares / HEAD_DIM + eps)
         applies = tl.where(is_q, q_norm, k_norm) != 0
         norms = is_q, applies, factor, (q_norm, q_norm_stride, q_norm_type), (k_norm, k_norm_stride, k_norm_type)
-        first, second = _normed(first, norms, first_channel, is_pair), _normed(second, norms, second_channel, is_pair)
+        first = _normed(first, norms, first_channel, is_pair, DTYPE, ALIGNED)
+        second = _normed(second, norms, second_channel, is_pair, DTYPE, ALIGNED)
         if COPIES_REST:
-            whole = tl.where(applies[:, None], _normed(wide, norms, channel, in_head).to(DTYPE), whole)
+            whole = tl.where(applies[:, None], _normed(wide, norms, channel, in_head, DTYPE, ALIGNED).to(DTYPE), whole)
     first_out = (first * (cos1 * scale)[None, :] - second * (sin1 * scale)[None, :]).to(DTYPE)
     second_out = (second * (cos2 * scale)[None, :] + first * (sin2 * scale)[None, :]).to(DTYPE)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton_ops.memory import INT32, anywhere, last_at_most, multiple, pointer, read32, read64
+from prelayer.ops.triton_ops.memory import INT32, aligned, anywhere, last_at_most, pointer, read32, read64
 
 ENTRY_BYTES = tl.constexpr(48)
 _SPAN_BYTES = tl.constexpr(24)
@@ -59,8 +59,9 @@ def copy_rows(
     target, exists, any_scaled = embeds[0] + token * embeds[1], writes & (source != 0), scale != 1.0
     first = tl.zeros((), tl.int32)
     if (vectors != 0) & ~anywhere(source % 16 != 0):
-        count = multiple(hidden.to(tl.int32), 128 // DTYPE.primitive_bitwidth)
-        reads, stores = pointer(multiple(source, 16), DTYPE)[:, None], pointer(multiple(target, 16), DTYPE)[:, None]
+        per_vector: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+        count = hidden.to(tl.int32) // per_vector * per_vector  # the same number, visibly a multiple
+        reads, stores = aligned(source, DTYPE)[:, None], aligned(target, DTYPE)[:, None]
         while first < count:
             column = tl.multiple_of(first, WIDTH) + tl.arange(0, WIDTH)[None, :]
             inside = column < count

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from prelayer.ops.loading import STAMP
-from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, on_device_of, strided
+from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
 
 _checks = torch.ops.prelayer_checks
@@ -102,8 +102,7 @@ def _axes(positions: Tensor, table: Tensor | None, prefill_lens: Tensor | None) 
 
 
 def _has_vector_rows(matrix: Tensor) -> bool:
-    address, row, column = strided(matrix)
-    return column == matrix.element_size() and (address | row | column * matrix.size(1)) % 16 == 0
+    return is_aligned(matrix) and matrix.size(1) * matrix.element_size() % 16 == 0
 
 
 def _launch(

@@ -8,13 +8,13 @@ PRELAYER_CUDA=1 or 0 forces the CUDA library on or off; by default it is built i
 found. TORCH_CUDA_ARCH_LIST ("8.0 9.0+PTX") picks its targets, and MAX_JOBS limits ninja.
 """
 
-import importlib.util
+import functools
 import os
 import re
 import shlex
 import shutil
-import site
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -27,12 +27,15 @@ CXX_FLAGS = "-std=c++20 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-tra
 NVCC_FLAGS = "-std=c++20 -O3 --expt-relaxed-constexpr -lineinfo --threads 0 -Xcompiler -fPIC,-fvisibility=hidden"
 
 
+@functools.cache
 def find_torch() -> Path | None:
-    """The folder of the installed torch, which pip's build isolation hides from `import`."""
-    spec = importlib.util.find_spec("torch")
-    folders = [Path(spec.origin).parent] if spec and spec.origin else []
-    folders += [Path(root, "torch") for root in (sysconfig.get_path("platlib"), site.getusersitepackages())]
-    return next((folder for folder in folders if (folder / "include/torch/csrc/stable/c/shim.h").exists()), None)
+    """The folder of the installed torch. pip's build isolation hides it through variables, which -E ignores."""
+    code = "import importlib.util; spec = importlib.util.find_spec('torch'); print(spec and spec.origin or '')"
+    for flags in ([], ["-E"]):
+        folder = Path(subprocess.check_output([sys.executable, *flags, "-c", code], text=True).strip()).parent
+        if (folder / "include/torch/csrc/stable/c/shim.h").exists():
+            return folder
+    return None
 
 
 def find_nvcc() -> str | None:

@@ -27,6 +27,11 @@ struct alignas(16) Header {
   int64_t bad_slot;  // a slot number that raised kBadSlot
 };
 
+// Follows the name of a table that has another stamp.
+constexpr char kForeignTable[] =
+    " was not made by a state object of this process. A table holds addresses, so it cannot be saved: pass a live "
+    "table to a saved program as an input";
+
 struct RowSpan {
   int32_t start;
   int32_t stop;

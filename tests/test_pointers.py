@@ -150,4 +150,13 @@ def test_a_saved_program_takes_live_tables_and_follows_no_saved_one(device, tmp_
     output = subprocess.check_output([sys.executable, "-c", ELSEWHERE, tmp_path / "overlay.pt2"], text=True)
     live, stale = output.splitlines()
     assert live == "5.0"
-    assert ("not made by a state object of this process" if device.type == "cpu" else "stale table wrote 0") in stale
+    assert "row_table was not made by a state object of this process" in stale
+
+
+@pytest.mark.gpu
+def test_a_table_that_goes_bad_in_place_is_not_followed():
+    case = served("cuda")
+    case.state.row_table[0, 4] ^= 1
+    assert not case.state.prepare(*case.arguments)[0].any()
+    with pytest.raises(BatchError, match="another process"):
+        case.state.check()

@@ -3,12 +3,15 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "../csrc/cuda/launch.h"
+#include "known_tables.h"
 #include "registration.h"
 
 namespace prelayer {
 namespace {
 
 using torch::stable::accelerator::DeviceGuard;
+
+ext::KnownTables known_tables;
 
 // Found at run time, so that this library also builds beside a CPU-only torch.
 cudaStream_t current_stream(int32_t device_index) {
@@ -40,7 +43,11 @@ struct CudaBackend {
 
   template <Op op>
   static void run(const Step& step, int32_t device_index) {
-    launch_on(device_index, [&step](cudaStream_t stream) { return cuda::launch_step<op>(step, stream); });
+    launch_on(device_index, [&step](cudaStream_t stream) {
+      cudaError_t error = known_tables.require(step.row_table, "row_table", stream);
+      if (error == cudaSuccess) error = known_tables.require(step.position_table, "position_table", stream);
+      return error == cudaSuccess ? cuda::launch_step<op>(step, stream) : error;
+    });
   }
 };
 
@@ -49,6 +56,8 @@ struct CudaBackend {
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBackend>(library); }
 
 PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
+
+PRELAYER_EXPORT void prelayer_know_table(const void* address, bool known) { known_tables.set(address, known); }
 
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CudaBackend>(name); }
 

@@ -24,9 +24,7 @@ template <typename Entry>
 void check_table(const Table<Entry>& table, const char* name, const char* output, const char* unit) {
   if (table.rows == nullptr) return;
   const Header header = table.header();
-  PRELAYER_REQUIRE(header.stamp == table.stamp, name,
-                   " was not made by a state object of this process. A table holds addresses, so it cannot "
-                   "be saved: pass a live table to a saved program as an input");
+  PRELAYER_REQUIRE(header.stamp == table.stamp, name, kForeignTable);
   PRELAYER_REQUIRE(table.usable(), output, " has ", table.width, " ", dtype_name(table.dtype), " ", unit, ", but ",
                    name, " was made for ", header.width, " ", dtype_name(header.dtype), " ", unit);
 }

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,7 @@ def choose(wanted: str) -> Choice:
 
 _WANTED = os.environ.get("PRELAYER_BACKEND", "")
 CHOICE = choose(_WANTED)
+KNOWN_TABLES: set[int] = set()  # Triton's; the CUDA library keeps its own
 
 
 def require_wanted() -> None:
@@ -69,6 +71,21 @@ def direct_addresses(name: str) -> tuple[int, int]:
     """Of an op's direct entry on the CPU and on a GPU, or 0."""
     on_gpu = 0 if CHOICE.library is None else CHOICE.library.prelayer_direct(name.encode())
     return loading.CPU.prelayer_direct(name.encode()), on_gpu
+
+
+def announce(table: torch.Tensor) -> None:
+    """Tells the back end that a GPU table is this process's, so that no step need read its stamp back."""
+    _know_table(table.data_ptr(), True)
+    weakref.finalize(table, _know_table, table.data_ptr(), False)
+
+
+def _know_table(address: int, known: bool) -> None:
+    if CHOICE.library is not None:
+        CHOICE.library.prelayer_know_table(address, known)
+    elif known:
+        KNOWN_TABLES.add(address)
+    else:
+        KNOWN_TABLES.discard(address)
 
 
 def write(script: bytes, stream: torch.cuda.Stream, handle: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, show, whole
+from prelayer.ops import backend
 from prelayer.positions.layout import Layout
 from prelayer.positions.table import DELTA_WORD, ENTRY_SIZE, pack_entry, pack_header
 from prelayer.state.admission import Admission, Place
@@ -47,6 +48,8 @@ class Table:
         admission = Admission(place)
         admission.write(self.tensor.data_ptr(), pack_header(width, dtype, max_model_len))
         admission.commit()
+        if self.tensor.is_cuda:
+            backend.announce(self.tensor)
 
     def checked_slot(self, name: str, value: Any) -> int:
         slot = whole(name, value)

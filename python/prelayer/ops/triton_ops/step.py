@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from prelayer.ops.loading import STAMP
+from prelayer.ops.triton_ops.known_tables import require_ours
 from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
 
@@ -97,6 +98,8 @@ def _typed(tensor: Tensor) -> Part:
 
 
 def _axes(positions: Tensor, table: Tensor | None, prefill_lens: Tensor | None) -> Part:
+    if table is not None:
+        require_ours("position_table", table)
     lens = (0, 0, 0) if prefill_lens is None else _typed(prefill_lens)
     return *_typed(positions), len(positions), 0 if table is None else table.data_ptr(), *lens
 
@@ -124,6 +127,7 @@ def _launch(
     tile = {"DTYPE": FLOAT_TYPES[torch.float32], "TOKENS": 1, "WIDTH": 1}
     if rows is not None:
         embeds, table, weight = rows
+        require_ours("row_table", table)
         hidden, size = embeds.size(1), embeds.element_size()
         copies = *_typed(embeds), hidden, table.data_ptr(), int(_has_vector_rows(embeds) and _has_vector_rows(weight))
         tokens = _TILE_BYTES // _NARROW_BYTES if hidden * size <= _NARROW_BYTES else 1

@@ -1,4 +1,4 @@
-"""Runs benchmark suites, prints a table and writes a CSV for each."""
+"""Runs benchmark suites and writes a CSV for each. Unless --out is given, it then updates the docs' tables and chart."""
 
 import argparse
 import csv
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import report
 from benchmarks.timing import Figure
 
 SUITES = ("step", "memory", "rotary", "positions", "adapters", "models")
@@ -43,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -58,6 +59,8 @@ def main() -> None:
                 show(rivals := list(group))
                 figures += rivals
                 save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
+    if args.out == report.RESULTS:
+        report.main()
 
 
 main()

@@ -1,0 +1,101 @@
+"""Turns the CSVs in benchmarks/results into the tables of README.md and docs/benchmarks.md, and their chart."""
+
+import csv
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+# A page asks for a table by the name of its CSV, or as "headline".
+_TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_HEADLINE = {
+    "step, decode 256": "Step: 256 decodes",
+    "step, video 8192": "Step: 8192 tokens, video",
+    "step, embeddings 8192": "Step: 8192 tokens, prompt embeddings",
+    "step, mixed 8192": "Step: 8192 tokens, mixed",
+    "rotary, 256, bfloat16": "Rotary: 256 tokens",
+    "rotary, 8192, bfloat16": "Rotary: 8192 tokens",
+}
+_COLOURS = {"prelayer": "#0b6e4f", "vLLM": "#d1495b", "SGLang": "#edae49", "torch.compile": "#8d99ae"}
+
+Races = dict[tuple[str, str], dict[str, dict[str, str]]]  # (work, mode) -> contender -> its row
+
+
+def read(name: str) -> Races:
+    races: Races = {}
+    with (RESULTS / f"{name}.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            races.setdefault((row["work"], row["mode"]), {})[row["contender"]] = row
+    return races
+
+
+def headline() -> dict[str, dict[str, float]]:
+    races = read("step-cuda") | read("rotary-cuda")
+    return {
+        label: {name: float(row["median"]) for name, row in races[work, "replay"].items()}
+        for work, label in _HEADLINE.items()
+    }
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
+
+
+def _markdown(header: list[str], num_labels: int, rows: Iterable[list[str]]) -> str:
+    rule = ["---"] * num_labels + ["--:"] * (len(header) - num_labels)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
+
+
+def table(name: str) -> str:
+    if name == "headline":
+        names = ["prelayer", "floor", "vLLM", "SGLang", "torch.compile"]
+        rows = [[label, *(_number(t[n]) if n in t else "" for n in names)] for label, t in headline().items()]
+        return _markdown(["Microseconds", *names], 1, rows)
+    races = read(name)
+    names = list(dict.fromkeys(contender for race in races.values() for contender in race))
+    rows = []
+    for (work, mode), race in races.items():
+        first = next(iter(race.values()))
+        cells = {first["contender"]: _number(ours := float(first["median"]))}
+        for row in list(race.values())[1:]:
+            cells[row["contender"]] = f"{_number(float(row['median']))} ({float(row['median']) / ours:.2f})"
+        rows.append([work, mode, first["unit"].replace("us", "µs"), *(cells.get(n, "") for n in names)])
+    conditions = f"{first['hardware']}; torch {first['torch']}; {first['date']}."
+    return f"{_markdown(['Work', 'Mode', 'Unit', *names], 3, rows)}\n{conditions}\n"
+
+
+def filled(page: Path) -> str:
+    return _TABLE.sub(lambda found: found[1] + table(found[2]) + found[3], page.read_text())
+
+
+def draw(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes, y, ticks = figure.subplots(), 0, {}
+    for label, times in headline().items():
+        names = [name for name in _COLOURS if name in times]
+        for i, name in enumerate(names):
+            ratio = times[name] / times["floor"]
+            axes.bar_label(axes.barh(y + i, ratio, 0.9, color=_COLOURS[name], label=name), [f"{ratio:.2f}"], padding=3)
+        ticks[label], y = y + (len(names) - 1) / 2, y + len(names) + 1
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    axes.set_yticks(list(ticks.values()), list(ticks))
+    axes.set_xlabel("Time over that of one pass over the same bytes (lower is better)")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    axes.legend(handles.values(), handles, loc="lower right", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    for page in PAGES:
+        page.write_text(filled(page))
+    draw(ROOT / "docs" / "benchmarks.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Runs benchmark suites and writes a CSV for each. Unless --out is given, it then updates the docs' tables and chart."""
+"""Runs benchmark suites and writes a CSV for each. Without --out, it then updates the tables and chart in docs."""
 
 import argparse
 import csv

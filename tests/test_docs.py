@@ -3,8 +3,11 @@
 import re
 import runpy
 
+import prelayer
 import pytest
 from support import ROOT
+
+from benchmarks import report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.DOTALL)
@@ -30,3 +33,24 @@ def test_compiled_model_example(device, capsys, monkeypatch):
         "mixed: [[8, 0, 1, 1, 1, 1, 0, 0], [8, 0, 1, 1, 2, 2, 0, 0], [8, 0, 1, 2, 1, 2, 0, 0]]",
         "the image reached the layer: True",
     ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
+    assert set(prelayer.__all__) - listed == {"__version__"}
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_tables_show_the_stored_results(page):
+    assert page.read_text() == report.filled(page)

@@ -13,6 +13,7 @@ import functools
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,8 +27,8 @@ from benchmarks.timing import Figure, race
 Step = Callable[[], Tensor]
 
 
-def build(device: torch.device) -> tuple[Any, dict[str, Tensor]]:
-    """The model, and a prompt that holds a 448 x 448 image, or a 112 x 112 one on a CPU."""
+def build(device: torch.device, exact: bool = False) -> tuple[Any, dict[str, Tensor]]:
+    """The model, and a prompt with a 448 x 448 image (112 x 112 on a CPU). `exact` makes it shallow and float32."""
     text = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
     vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
     num_tokens, side, dtype = 1024, 32, torch.bfloat16
@@ -35,6 +36,8 @@ def build(device: torch.device) -> tuple[Any, dict[str, Tensor]]:
         text = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 10}
         vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
         num_tokens, side, dtype = 64, 8, torch.float32
+    if exact:
+        text["num_hidden_layers"], vision["depth"], dtype = 2, 2, torch.float32
     heads = {"num_attention_heads": text["hidden_size"] // 128, "num_key_value_heads": 2}
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     config = transformers.Qwen2_5_VLConfig(
@@ -120,6 +123,28 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def contenders(model: Any, inputs: dict[str, Tensor], mode: str, work: Callable[..., Step]) -> dict[str, Step]:
+    compile_layers = compile_regions if mode == "compiled" else lambda model: None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "transformers .* places some videos")  # the prompt has none
+        models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
+    return {name: work(model, inputs, compile_layers) for name, model in models.items()}
+
+
+def require_close(name: str, steps: dict[str, Step], limit: float) -> float:
+    ours, theirs = (step().float() for step in steps.values())
+    if not (error := float((ours - theirs).norm() / theirs.norm())) < limit:
+        raise RuntimeError(f"the patched model's {name} is off by {error:.1e}, so its time would mean nothing")
+    return error
+
+
+def check_in_float32(device: torch.device) -> None:
+    """Through 36 layers, two roundings to bfloat16 drift a few percent apart, which would hide a wrong position."""
+    model, inputs = build(device, exact=True)
+    for work in (decode, prefill, training):
+        require_close(f"float32 {work.__name__}", contenders(model, inputs, "eager", work), 1e-4)
+
+
 def run(device: torch.device) -> Iterator[Figure]:
     patterns = os.environ.get("PRELAYER_BENCH_MODELS", "*").split(",")
     parts = [
@@ -131,16 +156,12 @@ def run(device: torch.device) -> Iterator[Figure]:
     if not parts:
         raise ValueError(f"PRELAYER_BENCH_MODELS must match (eager|compiled)/(decode|prefill|training), got {patterns}")
     started = time.perf_counter()
+    check_in_float32(device)
     model, inputs = build(device)
     for mode, work in parts:
         torch._dynamo.reset()
-        compile_layers = compile_regions if mode == "compiled" else lambda model: None
-        models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
-        steps = {name: work(model, inputs, compile_layers) for name, model in models.items()}
-        ours, theirs = (step().float() for step in steps.values())
-        # Through 36 layers, two roundings to bfloat16 drift a few percent apart.
-        if not (error := (ours - theirs).norm() / theirs.norm()) < (0.15 if device.type == "cuda" else 1e-4):
-            raise RuntimeError(f"the patched model's {work.__name__} is off by {error:.3f}, so its time means nothing")
+        steps = contenders(model, inputs, mode, work)
+        error = require_close(f"{mode} {work.__name__}", steps, 0.15 if device.type == "cuda" else 1e-4)
         figures = list(race(f"model, {work.__name__}", mode, steps, device.type == "cuda"))
         times = ", ".join(f"{f.contender} {f.median:.0f} us (spread {f.spread:.0f})" for f in figures)
         elapsed = time.perf_counter() - started

@@ -1,6 +1,7 @@
 """vLLM's own model-state code, with and without the plugin, over the same random schedules."""
 
 import importlib
+import importlib.metadata
 import itertools
 import logging
 import random
@@ -14,7 +15,7 @@ from prelayer.integrations.vllm import register, soft_prompt_request
 from prelayer.integrations.vllm.states import CpuRopeState, GpuRopeState, RunnerPromptEmbedsState
 from safetensors.torch import load_file
 from support import P_DELTA, ROOT, FixedModel, P, adapter_path, assert_same_bits
-from vllm_source import vllm_source
+from vllm_source import vllm_mock, vllm_source
 
 CPU = torch.device("cpu")
 SLOTS, TOKENS, MAX_LEN, HIDDEN, VOCABULARY = 5, 48, 128, 32, 50
@@ -215,10 +216,11 @@ OURS = [GpuRopeState, RunnerPromptEmbedsState, CpuRopeState]
 def test_the_plugin_is_active_only_when_asked_for(environment, active, imported_before, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    with vllm_source(CPU, version="0.35.0+cpu"):
+    with vllm_mock("0.35.0+cpu"):
         if imported_before:
             classes_in_use()
-        assert [register(), register()] == [active, active]
+        (entry_point,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="prelayer")
+        assert [entry_point.load()(), register()] == [active, active]
         assert ("vllm.v1.worker.gpu.mm.rope" in sys.modules) == imported_before
         assert [cls is ours for cls, ours in zip(classes_in_use(), OURS, strict=True)] == [active] * 3
 
@@ -228,7 +230,7 @@ def test_an_unknown_version_is_left_alone_and_told(version, monkeypatch):
     monkeypatch.setenv("PRELAYER_VLLM", "1")
     messages = []
     monkeypatch.setattr(logging.getLogger("vllm.prelayer"), "handle", lambda r: messages.append(r.getMessage()))
-    with vllm_source(CPU, version=version):
+    with vllm_mock(version):
         assert not register()
         assert not set(classes_in_use()) & set(OURS)
     assert messages == [f"prelayer's plugin knows vLLM 0.35.0, but this is {version}: nothing was changed"]
@@ -260,6 +262,21 @@ def test_deltas_are_live_and_a_transferred_one_counts_only_without_media(device)
         state.init_prefill_positions(2, model, [0] * 10, mm_features=[], position_delta=1.5)
     assert held.tolist() == [state.get_prefill_delta(slot) for slot in range(3)] == [P_DELTA, 0, -2]
     assert state.read_prefill_positions(2, 10)[0].tolist() == [0, 0, 0, 0, 0, 0, 0, 0, 3, 4]
+
+
+def test_the_runners_prompt_embeds_come_and_go(device):
+    state, rows = RunnerPromptEmbedsState(2, 4, torch.float32, device), torch.randn(3, 4)
+    slots, starts, computed = (torch.tensor(values, device=device) for values in ([1], [0, 3], [0, 0]))
+
+    def overlaid():
+        embeds = torch.zeros(3, 4, device=device)
+        state.apply(SimpleNamespace(num_reqs=1, idx_mapping=slots, query_start_loc=starts), computed, embeds)
+        return embeds.cpu()
+
+    state.add_request(1, new_request("a", [0] * 3, prompt_embeds=rows, prompt_is_token_ids=[False, True, False]))
+    assert torch.equal(overlaid(), torch.stack([rows[0], torch.zeros(4), rows[2]]))
+    state.remove_request("a")
+    assert not overlaid().any()
 
 
 @pytest.mark.gpu

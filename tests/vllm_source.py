@@ -19,14 +19,14 @@ _UTILITIES = "vllm/utils/torch_utils.py"
 
 
 class _Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, members):
-        self.members = members
+    def __init__(self, members, files):
+        self.members, self.files = members, files
 
     def find_spec(self, name, path, target=None):
         if name.partition(".")[0] != "vllm":
             return None
         for file in (name.replace(".", "/") + ending for ending in (".py", "/__init__.py")):
-            if file in peers.RUNNER_FILES:
+            if file in self.files:
                 return importlib.util.spec_from_file_location(name, peers.ROOT / file)
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
@@ -48,6 +48,11 @@ def _dense_positions(out, table, deltas, slots, starts, prefill_lens, num_comput
             out[:, token] = table[slot * len(out) :][: len(out), i] if in_prompt else i + deltas[slot]
 
 
+def _range(*bounds):
+    """Triton 3.6's interpreter hands `range` arrays of one element, which NumPy 2.4 no longer takes for numbers."""
+    return range(*(bound.handle.data.item() if hasattr(bound, "handle") else bound for bound in bounds))
+
+
 def _kernel_language(device):
     triton = pytest.importorskip("triton")
     if device.type == "cuda":
@@ -55,24 +60,27 @@ def _kernel_language(device):
     from triton.runtime.interpreter import InterpretedFunction
 
     def jit(function=None, **options):
-        return jit if function is None else InterpretedFunction(function)
+        if function is None:
+            return jit
+        function.__globals__["range"] = _range
+        return InterpretedFunction(function)
 
     return {"triton": SimpleNamespace(**{**vars(triton), "jit": jit}), "tl": triton.language}
 
 
 @contextlib.contextmanager
-def vllm_source(device, plugins=None, version="0.35.0"):
+def vllm_source(device):
     """Within this, `import vllm...` works. On a CPU, Triton's interpreter runs the kernels."""
     if missing := [file for file in (*peers.RUNNER_FILES, _UTILITIES) if not (peers.ROOT / file).exists()]:
         pytest.skip(f"needs vLLM's source, such as {missing[0]}: run python -m benchmarks.peers")
     numpy = pytest.importorskip("numpy")
     upload = peers.definitions(_UTILITIES, ("async_tensor_h2d",), np=numpy, PIN_MEMORY=device.type == "cuda")
     members = {
-        "vllm": {"__version__": version, "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
+        "vllm": {"__version__": "0.35.0", "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
         "vllm.distributed.kv_transfer.kv_connector.utils": {
             "get_transferred_mrope_position_delta": lambda config, sampling_params: sampling_params.position_delta
         },
-        "vllm.envs": {"VLLM_PLUGINS": plugins},
+        "vllm.envs": {"VLLM_PLUGINS": None},
         "vllm.logger": {"init_logger": logging.getLogger},
         "vllm.model_executor.models.interfaces": {"SupportsMRoPE": object},
         "vllm.triton_utils": _kernel_language(device),
@@ -83,12 +91,23 @@ def vllm_source(device, plugins=None, version="0.35.0"):
             "get_accelerator_view_from_cpu_tensor": peers.Mapped.view,
         },
     }
-    finders, real = list(sys.meta_path), _take_modules()
-    sys.meta_path.insert(0, _Package(members))
-    try:
+    with _importable(members, peers.RUNNER_FILES):
         if device.type == "cpu":  # as vLLM's CPU worker does
             plain = importlib.import_module("vllm.v1.worker.cpu.buffer_utils").UvaBuffer
             importlib.import_module("vllm.v1.worker.gpu.buffer_utils").UvaBuffer = plain
+        yield
+
+
+def vllm_mock(version):
+    """A vLLM in which every name is a mock, for tests that need no source."""
+    return _importable({"vllm": {"__version__": version}}, ())
+
+
+@contextlib.contextmanager
+def _importable(members, files):
+    finders, real = list(sys.meta_path), _take_modules()
+    sys.meta_path.insert(0, _Package(members, files))
+    try:
         yield
     finally:
         sys.meta_path[:] = finders

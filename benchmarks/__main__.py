@@ -1,4 +1,4 @@
-"""Runs benchmark suites, prints a table and writes a CSV for each."""
+"""Runs benchmark suites and writes a CSV for each. Without --out, it then updates the tables and chart in docs."""
 
 import argparse
 import csv
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import report
 from benchmarks.timing import Figure
 
 SUITES = ("step", "memory", "rotary", "positions", "adapters", "models")
@@ -23,11 +24,10 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def show(figures: list[Figure]) -> None:
-    for (work, mode), group in itertools.groupby(figures, lambda figure: figure[:2]):
-        ours, *others = group
-        cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
-        print(f"{work:34}{mode:8}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
+def show(group: list[Figure]) -> None:
+    ours, *others = group
+    cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
+    print(f"{ours.work:38}{ours.mode:9}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
 
 
 def save(figures: list[Figure], path: Path, device: torch.device) -> None:
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -52,10 +52,15 @@ def main() -> None:
     print(f"{hardware(args.device)}, torch {torch.__version__}. In brackets: that time over prelayer's.")
     for suite in args.suites or SUITES:
         torch.manual_seed(0)
+        figures: list[Figure] = []
         with torch.no_grad():
-            figures = list(importlib.import_module(f"benchmarks.{suite}").run(args.device))
-        show(figures)
-        save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
+            results = importlib.import_module(f"benchmarks.{suite}").run(args.device)
+            for _, group in itertools.groupby(results, lambda figure: figure[:2]):
+                show(rivals := list(group))
+                figures += rivals
+                save(figures, args.out / f"{suite}-{args.device.type}.csv", args.device)
+    if args.out == report.RESULTS:
+        report.main()
 
 
 main()

@@ -3,13 +3,16 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc torch_ext -type f)
 INSTALLED := .venv/.prelayer-installed
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test stress lint format bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/prelayer generate
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
+
+stress: $(INSTALLED)
+	PRELAYER_STRESS=1 $(BIN)/python -m pytest tests/test_stress_*.py tests/test_fuzz_*.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

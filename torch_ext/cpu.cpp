@@ -4,6 +4,7 @@
 #include "../csrc/cpu/parallel.h"
 #include "../csrc/cpu/rotary.h"
 #include "../csrc/cpu/step.h"
+#include "../csrc/cpu/writes.h"
 #include "registration.h"
 
 namespace prelayer {
@@ -25,6 +26,8 @@ struct CpuBackend {
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend>(library); }
 
 PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
+
+PRELAYER_EXPORT void prelayer_write(const char* script, int64_t num_bytes) { cpu::apply_writes(script, num_bytes); }
 
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CpuBackend>(name); }
 

@@ -75,6 +75,10 @@ void bind_scans(py::module_& module) {
              [](uintptr_t values, const Pieces& pieces, const std::optional<std::vector<int64_t>>& wanted) {
                return find_runs(reinterpret_cast<const int64_t*>(values), pieces, wanted ? &*wanted : nullptr);
              });
+  module.def("unmasked_spans", [](uintptr_t mask, int32_t count, uintptr_t rows, int64_t row_stride) {
+    const auto spans = unmasked_spans(reinterpret_cast<const uint8_t*>(mask), count, rows, row_stride);
+    return py::bytes(reinterpret_cast<const char*>(spans.data()), spans.size() * sizeof(RowSpan));
+  });
 }
 
 void bind_builder(py::module_& module) {

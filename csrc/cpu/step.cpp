@@ -4,6 +4,7 @@
 
 #include "floats.h"
 #include "parallel.h"
+#include "writes.h"
 
 namespace prelayer::cpu {
 namespace {
@@ -58,6 +59,7 @@ void run_tokens(const Step& step, int32_t begin, int32_t end) {
 
 template <Op op>
 void run_step(const Step& step) {
+  const std::shared_lock lock(tables_mutex());
   validate<op>(step);
   const Batch& batch = step.batch;
   // Only the fused step writes to padding.

@@ -8,7 +8,7 @@ namespace prelayer::cpu {
 template <Op op>
 void validate(const Step& step);
 
-// Validates the whole batch, and only then writes.
+// Validates the whole batch, and only then writes. No table changes meanwhile.
 template <Op op>
 void run_step(const Step& step);
 

@@ -1,5 +1,7 @@
 // Finds what is wrong with a batch before anything is written, and says so.
+#include <algorithm>
 #include <set>
+#include <vector>
 
 #include "../message.h"
 #include "step.h"
@@ -50,6 +52,25 @@ std::string describe_offsets(const Batch& batch) {
   return "";
 }
 
+// Blames whom Batch::audit_offsets blames. One thread cannot afford its search of the batch for each fall.
+template <typename Blame>
+void audit_offsets(const Batch& batch, Blame blame) {
+  std::vector<std::pair<int64_t, int64_t>> falls;  // (from, to)
+  for (int32_t b = 0; b < batch.num_reqs; ++b) {
+    const Request request = batch[b];
+    if (!batch.offsets_fit(b, request)) blame(request.slot);
+    if (request.stop < request.start) falls.emplace_back(request.start, request.stop);
+  }
+  // Each `to` becomes the lowest among the falls that start as high or higher.
+  std::sort(falls.begin(), falls.end());
+  for (size_t i = falls.size(); i > 1; --i) falls[i - 2].second = std::min(falls[i - 2].second, falls[i - 1].second);
+  for (int32_t b = 0; b < batch.num_reqs; ++b) {
+    const Request claim = batch[b];
+    const auto above = std::upper_bound(falls.begin(), falls.end(), std::pair{claim.start, INT64_MAX});
+    if (claim.start < claim.stop && above != falls.end() && above->second < claim.stop) blame(claim.slot);
+  }
+}
+
 std::string describe(const Step& step, Fault fault, int32_t b, int32_t token) {
   const Batch& batch = step.batch;
   const Request request = batch[b];
@@ -84,12 +105,10 @@ void validate(const Step& step) {
   const auto blame = [&](int64_t slot) {
     if (batch.has_slot(slot)) slots.insert(slot);
   };
+  if (!problem.empty()) audit_offsets(batch, blame);
   for (int32_t b = 0; b < batch.num_reqs; ++b) {
     const Request request = batch[b];
-    if (!batch.offsets_fit(b, request)) {
-      batch.audit_offsets(b, blame);
-      continue;
-    }
+    if (!batch.offsets_fit(b, request) || slots.contains(request.slot)) continue;
     for (auto token = static_cast<int32_t>(request.start); token < request.stop; ++token) {
       const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : 0;
       const Fault fault = visit_token<op>(step, request, token, id, [](int, Position) {});

@@ -68,4 +68,16 @@ std::vector<Run> find_runs(const int64_t* values, const Pieces& pieces, const st
   return runs;
 }
 
+std::vector<RowSpan> unmasked_spans(const uint8_t* mask, int32_t count, uintptr_t rows, int64_t row_stride) {
+  std::vector<RowSpan> spans;
+  for (int32_t i = 0; i < count; ++i) {
+    if (mask[i] != 0) continue;
+    if (spans.empty() || spans.back().stop != i) {
+      spans.push_back({i, i, reinterpret_cast<const char*>(rows + i * row_stride), row_stride});
+    }
+    ++spans.back().stop;
+  }
+  return spans;
+}
+
 }  // namespace prelayer::host

@@ -1,9 +1,11 @@
-// Finds the prompts in a batch, and the runs of media tokens in a prompt.
+// Finds the prompts in a batch, and the runs of media tokens or of embeddings in a prompt.
 #pragma once
 
 #include <cstdint>
 #include <tuple>
 #include <vector>
+
+#include "../tables.h"
 
 namespace prelayer::host {
 
@@ -23,5 +25,8 @@ std::vector<Sequence> find_sequences(const int64_t* mask, int64_t rows, int64_t 
 
 // The longest runs of one value, for the values in `wanted`; with none given, for every value but 0.
 std::vector<Run> find_runs(const int64_t* values, const Pieces& pieces, const std::vector<int64_t>* wanted);
+
+// A span for each run of zeros in `mask`, which has a byte for each of the `count` rows at address `rows`.
+std::vector<RowSpan> unmasked_spans(const uint8_t* mask, int32_t count, uintptr_t rows, int64_t row_stride);
 
 }  // namespace prelayer::host

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import re
 import reprlib
 from typing import Any
 
@@ -16,6 +17,12 @@ _SHORT.maxstring = _SHORT.maxother = 80
 def show(value: object) -> str:
     """A repr that stays short however large the value is."""
     return _SHORT.repr(value)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """torch raises RuntimeError both for an argument that it cannot convert and for a lack of memory."""
+    if isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error)):
+        raise error
 
 
 def whole(name: str, value: Any) -> int:

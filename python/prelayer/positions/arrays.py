@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import INT32_MAX, show
+from prelayer._checks import INT32_MAX, raise_if_out_of_memory, show
 
 
 def token_table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
@@ -40,6 +40,7 @@ def _tensor_of(name: str, value: Any) -> Tensor:
         # A copy is neither read-only nor reversed, which torch does not take.
         return torch.as_tensor(value.copy() if hasattr(value, "copy") else value, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise_if_out_of_memory(error)
         raise TypeError(f"{name} must hold integers, in rows padded to one length, got {show(value)}") from error
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import INT32_MAX, INT32_MIN, bounded, show
+from prelayer._checks import INT32_MAX, INT32_MIN, bounded, raise_if_out_of_memory, show
 from prelayer.positions.spans import MAX_DIMS, from_word, to_word
 
 
@@ -17,7 +17,8 @@ def checked_positions(positions: Any) -> Tensor:
         if dense.is_floating_point() and isinstance(positions, list | tuple):
             dense = torch.tensor(positions, dtype=torch.float64, device="cpu")
             dense = dense if dense.numel() else dense.long()
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise_if_out_of_memory(error)
         raise TypeError(f"positions must be a [dims, n] array of numbers, got {show(positions)}") from error
     if dense.dim() != 2 or not 1 <= dense.size(0) <= MAX_DIMS or dense.size(1) > INT32_MAX:
         raise ValueError(f"positions must have shape [1 to {MAX_DIMS} dims, n], got {list(dense.shape)}")

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
-from prelayer.ops import backend
+from prelayer.ops import backend, loading
 
 # One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size in all, and their entries.
 _MAX_INLINE_BYTES = 3840
 _WRITE = struct.Struct("=Qi")
+
+_write_on_cpu = loading.CPU.prelayer_write
+_write_on_cpu.argtypes, _write_on_cpu.restype = [ctypes.c_char_p, ctypes.c_int64], None
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -103,7 +106,7 @@ class Admission:
         return self.share(target.copy_(tensor, non_blocking=self._stream is not None))
 
     def upload(self, data: bytes) -> Tensor:
-        if self._stream is not None and len(data) > self._room:
+        if len(data) > self._room:
             return self.copy(torch.frombuffer(bytearray(data), dtype=torch.uint8), torch.uint8)
         self._room -= len(data)
         tensor = torch.empty(len(data), dtype=torch.uint8, device=self._device)
@@ -111,19 +114,18 @@ class Admission:
         return self.share(tensor)
 
     def commit(self) -> None:
+        script = b"".join([_WRITE.pack(address, len(data)) + data for address, data in self._writes])
         if self._stream is None:
-            for address, data in self._writes:
-                ctypes.memmove(address, data, len(data))
+            _write_on_cpu(script, len(script))
         else:
-            self._launch(self._stream)
+            self._launch(script, self._stream)
         for holder, slot, value in self._holds:
             if value is None:
                 holder.pop(slot, None)
             else:
                 holder[slot] = value
 
-    def _launch(self, stream: torch.cuda.Stream) -> None:
-        script = b"".join([_WRITE.pack(address, len(data)) + data for address, data in self._writes])
+    def _launch(self, script: bytes, stream: torch.cuda.Stream) -> None:
         index, handle = self._device.index, stream.cuda_stream
         with torch.cuda.device(index):
             # As Inductor does: torch.cuda.current_stream would build a Stream object at every call.

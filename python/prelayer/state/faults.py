@@ -19,6 +19,7 @@ _MEANINGS = {
     64: "num_computed_tokens plus a request's delta overflows int32 positions",
 }
 _SLOTS = "; slots at fault: "
+_MAX_NAMED = 16
 
 
 class BatchError(IndexError):
@@ -32,8 +33,8 @@ class BatchError(IndexError):
 def raise_from_op(error: Exception, **tensors: object) -> NoReturn:
     """Raises an op's error in the form that the state classes promise."""
     if isinstance(error, IndexError):  # a CPU kernel's, whose last words list the slots
-        slots = str(error).partition(_SLOTS)[2]
-        raise BatchError(str(error), map(int, slots.split(", ")) if slots else ()) from None
+        problem, _, slots = str(error).partition(_SLOTS)
+        raise _blaming(problem, list(map(int, slots.split(", "))) if slots else []) from None
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}") from None
@@ -53,5 +54,12 @@ def raise_marked(table: Tensor, stream: torch.cuda.Stream) -> None:
         table[:, 0] = 0
     values = {"bad_slot": int(header.view(torch.int64)[3]), "num_slots": len(table) - 1}
     problems = "; ".join(text.format(**values) for bit, text in _MEANINGS.items() if faults & bit)
-    blame = _SLOTS + ", ".join(map(str, slots)) if slots else ""
-    raise BatchError(f"a step treated tokens as padding: {problems}{blame}", slots)
+    raise _blaming(f"a step treated tokens as padding: {problems}", slots)
+
+
+def _blaming(problem: str, slots: list[int]) -> BatchError:
+    if slots:
+        problem += _SLOTS + ", ".join(map(str, slots[:_MAX_NAMED]))
+    if len(slots) > _MAX_NAMED:
+        problem += f" and {len(slots) - _MAX_NAMED} more"
+    return BatchError(problem, slots)

@@ -1,14 +1,14 @@
 """Checks a request's embedding rows, and borrows or copies them."""
 
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prelayer._checks import INT32_MAX, bounded, show
+from prelayer import _host
+from prelayer._checks import INT32_MAX, bounded, raise_if_out_of_memory, show
 from prelayer.state.admission import Admission
 from prelayer.state.tables import RowSpan
 
@@ -30,6 +30,8 @@ def check_rows(name: str, rows: Any, hidden_size: int) -> None:
         raise TypeError(f"{name} must be a dense CPU or CUDA tensor, got {rows.layout} on device '{rows.device}'")
     if rows.dim() != 2 or rows.size(1) != hidden_size:
         raise ValueError(f"{name} must have shape [n, {hidden_size}], got {list(rows.shape)}")
+    if rows.size(0) > INT32_MAX:
+        raise ValueError(f"{name} must have at most {INT32_MAX} rows, got {rows.size(0)}")
 
 
 def placed_rows(rows: Any, hidden_size: int) -> list[tuple[int, Tensor, str]]:
@@ -75,21 +77,23 @@ def span_of(rows: Tensor, offset: int) -> RowSpan:
     return RowSpan(offset, offset + rows.size(0), rows.data_ptr(), rows.stride(0) * rows.element_size())
 
 
-def checked_mask(name: str, mask: Any, num_rows: int) -> bytes:
-    """A byte per row, 0 where the mask is false."""
+def checked_mask(name: str, mask: Any, num_rows: int) -> Tensor:
+    """Contiguous booleans on the CPU, one per row."""
     try:
         values = torch.as_tensor(mask, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise_if_out_of_memory(error)
         raise TypeError(f"{name} must be a list or tensor of booleans, got {show(mask)}") from error
+    if values.is_nested or values.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {values.layout}")
     if values.shape != (num_rows,):
         raise ValueError(f"{name} must have shape [{num_rows}], one entry per row, got {list(values.shape)}")
     if num_rows and (values.is_floating_point() or values.is_complex()):
         raise TypeError(f"{name} must hold booleans, got {values.dtype}")
-    return bytes(values.bool().tolist())
+    return values.bool().contiguous()
 
 
-def unmasked_spans(rows: Tensor, mask: bytes) -> list[RowSpan]:
-    """A span for each run of rows whose mask byte is 0."""
-    _, _, address, stride = span_of(rows, 0)
-    runs = (run.span() for run in re.finditer(b"\0+", mask))
-    return [RowSpan(start, stop, address + start * stride, stride) for start, stop in runs]
+def unmasked_spans(rows: Tensor, mask: Tensor) -> bytes:
+    """A packed span for each run of rows where the mask is false."""
+    _, count, address, stride = span_of(rows, 0)
+    return _host.unmasked_spans(mask.data_ptr(), count, address, stride)

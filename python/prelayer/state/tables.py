@@ -27,7 +27,17 @@ class RowSpan(NamedTuple):
     row_stride: int  # in bytes
 
 
-class Table:
+class HoldsAddresses:
+    """Base of the tables, and of the state classes that own them."""
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} cannot be copied or pickled, because its tables hold addresses: make a new "
+            "one and add the requests to it"
+        )
+
+
+class Table(HoldsAddresses):
     """Row 0 of `tensor` is a header, and row 1 + slot an entry. An entry of zeros is plain text."""
 
     def __init__(
@@ -72,14 +82,17 @@ class RowTable(Table):
 
     def set(self, admission: Admission, slot: int, spans: Sequence[RowSpan], owners: list[Tensor]) -> None:
         """`spans` ascend without overlap, and lie in the memory of `owners`."""
+        self.set_packed(admission, slot, b"".join([_ROW_SPAN.pack(*span) for span in spans]), owners)
+
+    def set_packed(self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor]) -> None:
         if not spans:
             return self.clear(admission, slot)
-        later = 0
-        if len(spans) > 1:
-            owners = [*owners, admission.upload(b"".join([_ROW_SPAN.pack(*span) for span in spans[1:]]))]
+        size, later = _ROW_SPAN.size, 0
+        if len(spans) > size:
+            owners = [*owners, admission.upload(spans[size:])]
             later = owners[-1].data_ptr()
-        entry = _ROW_ENTRY.pack(len(spans) - 1, spans[-1].stop, later) + _ROW_SPAN.pack(*spans[0])
-        self._set(admission, slot, entry, owners)
+        end = _ROW_SPAN.unpack(spans[-size:])[1]
+        self._set(admission, slot, _ROW_ENTRY.pack(len(spans) // size - 1, end, later) + spans[:size], owners)
 
 
 class PositionTable(Table):
@@ -122,13 +135,3 @@ def _as_whole(layout: Layout) -> Layout:
             "hold: pass layout.truncated(), or use an InputState with position_dtype=torch.float32"
         )
     return layout.truncated()
-
-
-class HoldsAddresses:
-    """Base of the state classes."""
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            f"{type(self).__name__} cannot be copied or pickled, because its tables hold addresses: make a new "
-            "one and add the requests to it"
-        )

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 from prelayer import BatchError, InputState, Rotary
+from prelayer.ops import backend
 from prelayer.ops.triton_ops import OPS, writes
 from prelayer.state.faults import raise_marked
 from prelayer.state.tables import Table
@@ -100,7 +101,11 @@ def test_bad_offsets_blame_the_slots_that_the_cpu_blames(starts):
 
 def test_a_foreign_table_is_not_followed():
     case = served(CPU)
-    case.state.row_table[0, 4] += 1
+    case.state.row_table[0, 4] ^= 1
+    backend.KNOWN_TABLES.clear()
+    with pytest.raises(ValueError, match="row_table was not made by a state object of this process"):
+        case.state.prepare(*case.arguments)
+    backend.announce(case.state.row_table)
     assert not case.state.prepare(*case.arguments)[0].any()
     with pytest.raises(BatchError, match="another process"):
         case.state.check()

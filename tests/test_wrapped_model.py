@@ -9,6 +9,7 @@ from adapter_support import HIDDEN, adapter_rows, manager_of, random_model, save
 from prelayer import LRUCacheWorkerPromptAdapterManager as Lru
 from prelayer import PromptAdapterMapping, PromptAdapterRequest, WorkerPromptAdapterManager
 from prelayer.cli.generate import DEFAULT_MODEL
+from prelayer.state.tables import RowTable
 from support import FIXTURES, adapter_path
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -62,6 +63,16 @@ def test_virtual_tokens_take_their_rows(tmp_path, device, cls, mode):
         case.manager.check()
 
 
+def test_a_step_rewrites_only_the_adapters_that_came(tmp_path, device, monkeypatch):
+    case, written, write = Case(tmp_path, device), [], RowTable.set
+    monkeypatch.setattr(RowTable, "set", lambda *arguments: (written.append(1), write(*arguments)))
+    for ids, arrivals in (([1, 2], 2), ([2, 0, 1], 0), ([3, 2], 1), ([2], 0), ([1, 2], 1), ([3, 1], 1)):
+        written.clear()
+        case.map(ids, [1] * len(ids))
+        assert torch.equal(case.model(case.inputs(ids)), case.expected(ids, [1] * len(ids)))
+        assert len(written) == arrivals
+
+
 def test_virtual_tokens_send_no_gradient_to_the_table(tmp_path, device):
     case = Case(tmp_path, device)
     case.map([1, 1, 0])
@@ -112,10 +123,8 @@ def test_misuse_is_reported(tmp_path):
 )
 @torch.no_grad()
 def test_one_graph_serves_every_adapter_and_mapping(tmp_path, device, mode):
-    case, counter = Case(tmp_path, device), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(
-        case.model, fullgraph=True, dynamic=True, **({"mode": mode} if mode else {"backend": counter})
-    )
+    case = Case(tmp_path, device)
+    compiled = torch.compile(case.model, fullgraph=True, dynamic=True, mode=mode)
     compiled(case.inputs([0] * 3))
     with torch.compiler.set_stance("fail_on_recompile"):
         for ids, given, rows in STEPS * 3:
@@ -127,7 +136,7 @@ def test_one_graph_serves_every_adapter_and_mapping(tmp_path, device, mode):
             compiled(case.inputs([0, 0]))
             case.manager.check()
     assert counters["inductor"]["cudagraph_skips"] == 0
-    assert mode or counter.frame_count == 1
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma"])

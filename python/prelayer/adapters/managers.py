@@ -91,7 +91,7 @@ class WorkerPromptAdapterManager:
         self._activate(needed)
         self._unload_unneeded(needed)
         if self._overlay is not None:
-            self._overlay.set(placement, [self._on_device[i] for i in placement.adapter_ids])
+            self._overlay.set(placement, {i: self._on_device[i] for i in placement.ids if i})
 
     @outside_graphs
     def add_adapter(self, adapter_request: PromptAdapterRequest) -> bool:
@@ -128,7 +128,7 @@ class WorkerPromptAdapterManager:
     def remove_all_adapters(self) -> None:
         """Also clears the wrapped model's mapping."""
         if self._overlay is not None:
-            self._overlay.set(Placement(), [])
+            self._overlay.set(Placement(), {})
         self._pinned.clear()
         self._on_device.clear()
         self._on_host.clear()

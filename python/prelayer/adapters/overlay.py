@@ -3,7 +3,8 @@
 import array
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import KeysView, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,42 +19,37 @@ _overlay_embeds = torch.ops.prelayer.overlay_embeds.default
 
 
 class Placement(NamedTuple):
-    """A step's virtual tokens. Slot 0 is text, and slot s holds the adapter `adapter_ids[s - 1]`."""
+    """Each token's adapter id and row, both 0 for text. Empty if no token is virtual."""
 
-    adapter_ids: Sequence[int] = ()
-    slots: Sequence[int] = ()  # per token; empty if none is virtual
+    ids: Sequence[int] = ()
     rows: Sequence[int] = ()
 
 
 def place_tokens(ids: Sequence[int], rows: Sequence[int] | None, lengths: Mapping[int, int]) -> Placement:
     """From a mapping's `index_mapping` and `row_mapping`. `lengths` has the row count of each adapter in it."""
-    if not any(ids):
+    if not lengths:
         return Placement()
-    slot_of: dict[int, int] = {}
-    slots: list[int] = []
-    picked: list[int] = []
+    limits = {**lengths, 0: 1}
+    if rows is None:
+        return Placement(ids, _rows_in_order(ids, limits))
+    picked = [row if adapter_id else 0 for adapter_id, row in zip(ids, rows, strict=True)]
+    if min(picked) < 0 or any(map(operator.ge, picked, map(limits.__getitem__, ids))):
+        i = next(i for i, row in enumerate(picked) if not 0 <= row < limits[ids[i]])
+        raise ValueError(f"row_mapping[{i}] is {rows[i]}, but adapter {ids[i]} has {limits[ids[i]]} rows")
+    return Placement(ids, picked)
+
+
+def _rows_in_order(ids: Sequence[int], lengths: Mapping[int, int]) -> list[int]:
+    rows: list[int] = []
     for adapter_id, run in itertools.groupby(ids):
-        start, count = len(slots), len(list(run))
-        if adapter_id == 0:
-            slots += [0] * count
-            picked += [0] * count
-            continue
-        length = lengths[adapter_id]
-        if rows is None:
-            if count % length:
-                raise ValueError(
-                    f"index_mapping has a run of {count} tokens of adapter {adapter_id} at token {start}, which is "
-                    f"no multiple of its {length} rows; give a row_mapping for a chunk of a soft prompt"
-                )
-            picked += list(range(length)) * (count // length)
-        else:
-            chosen = rows[start : start + count]
-            if min(chosen) < 0 or max(chosen) >= length:
-                i = next(i for i, row in enumerate(chosen, start) if not 0 <= row < length)
-                raise ValueError(f"row_mapping[{i}] is {rows[i]}, but adapter {adapter_id} has {length} rows")
-            picked += chosen
-        slots += [slot_of.setdefault(adapter_id, 1 + len(slot_of))] * count
-    return Placement(list(slot_of), slots, picked)
+        count, length = len(list(run)), lengths[adapter_id]
+        if count % length:
+            raise ValueError(
+                f"index_mapping has a run of {count} tokens of adapter {adapter_id} at token {len(rows)}, which is "
+                f"no multiple of its {length} rows; give a row_mapping for a chunk of a soft prompt"
+            )
+        rows += list(range(length)) * (count // length)
+    return rows
 
 
 def input_embedding(model: Any) -> nn.Module:
@@ -92,7 +88,8 @@ class Overlay(HoldsAddresses):
         self.hidden_size = weight.size(1)
         self._embedding, self._place, self._max_tokens = embedding, place, max_tokens
         self._table = RowTable(place, 1 + max_adapters, self.hidden_size, self.dtype)
-        self._held: list[Tensor] = []
+        self._held: dict[int, Tensor] = {}
+        self._slot_of = {0: 0}  # by adapter id; slot 0 is text
         self._handles: list[Any] = []
         # A spare entry each, so that a full batch is no special case for the compiler.
         self._slots, self._rows = (place.buffer(max_tokens + 1, dtype=torch.int32) for _ in range(2))
@@ -120,24 +117,22 @@ class Overlay(HoldsAddresses):
         while self._handles:
             self._handles.pop().remove()
 
-    def set(self, placement: Placement, tensors: list[Tensor]) -> None:
-        """Holds `tensors`, the rows of `placement.adapter_ids`, until the next call."""
-        length = len(placement.slots)
+    def set(self, placement: Placement, tensors: dict[int, Tensor]) -> None:
+        """Holds `tensors`, the rows of each adapter in `placement`, until the next call."""
+        length = len(placement.ids)
         if not (length or self._length):
             return
         admission = Admission(self._place)
-        changes = [
-            (slot, new)
-            for slot, (new, old) in enumerate(itertools.zip_longest(tensors, self._held), start=1)
-            if new is not old
-        ]
-        for slot, rows in changes:
+        slot_of = self._slots_for(tensors.keys())
+        changes: dict[int, Tensor | None] = {self._slot_of[i]: None for i in self._held.keys() - tensors.keys()}
+        changes.update({slot_of[i]: rows for i, rows in tensors.items() if rows is not self._held.get(i)})
+        for slot, rows in changes.items():
             if rows is None:
                 self._table.clear(admission, slot)
             else:  # the alias keeps the storage, whatever becomes of the tensor
                 self._table.set(admission, slot, [span_of(rows, 0)], [admission.share(rows.detach())])
         stale = max(self._length - length, 0)
-        words = array.array("i", [length, *placement.rows, *placement.slots, *[0] * stale])
+        words = array.array("i", [length, *placement.rows, *map(slot_of.__getitem__, placement.ids), *[0] * stale])
         with self._on_stream():
             staged = admission.copy(torch.frombuffer(words, dtype=torch.int32), torch.int32)
             self._device_length.copy_(staged[:1])
@@ -145,10 +140,18 @@ class Overlay(HoldsAddresses):
             self._slots[: length + stale] = staged[1 + length :]
         if changes:
             admission.commit()
-        self._held, self._length = tensors, length
+        self._held, self._slot_of, self._length = tensors, slot_of, length
 
     def check(self) -> None:
         self._table.check()
+
+    def _slots_for(self, adapter_ids: KeysView[int]) -> dict[int, int]:
+        """An adapter that stays keeps its slot, so that a step rewrites only the entries of those that come or go."""
+        if adapter_ids == self._held.keys():
+            return self._slot_of
+        slot_of = {i: slot for i, slot in self._slot_of.items() if i == 0 or i in adapter_ids}
+        free = itertools.filterfalse(set(slot_of.values()).__contains__, itertools.count())
+        return slot_of | dict(zip(adapter_ids - slot_of.keys(), free, strict=False))
 
     def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._place.stream is None else torch.cuda.stream(self._place.stream)

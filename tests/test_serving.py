@@ -123,6 +123,7 @@ def test_a_bad_request_fails_alone():
         r"token_ids[1] must be from 0 to 299, got 301": Request([1, VOCAB + 1]),
         "token_ids[0] must be an integer": Request([1.5]),
         "empty": Request([]),
+        "must be a Request, got [1, 2]": [1, 2],
         "soft_prompt must have shape [n, 72], got [3, 8]": Request([1], soft_prompt=torch.ones(3, 8)),
         "must be finite": Request(prompt_embeds=torch.full((3, HIDDEN), 1e60, dtype=torch.float64)),
         "max_position_embeddings of 128": Request([1] * 125),
@@ -131,7 +132,17 @@ def test_a_bad_request_fails_alone():
     *failed, last = generate(model, [*bad.values(), good], max_new_tokens=6, compile=False, on_progress=settled.append)
     assert [words in result.error for words, result in zip(bad, failed, strict=True)] == [True] * len(bad)
     assert (last.token_ids, last.error) == (alone(model, good), None)
-    assert sum(settled) == 7 * 6
+    assert sum(settled) == 8 * 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_flash_attention_is_not_taken_where_it_cannot_run(dtype, monkeypatch):
+    engine = "transformers.generation.continuous_batching.continuous_api"
+    monkeypatch.setattr(f"{engine}.is_flash_attn_3_available", lambda **options: True)
+    model, request = random_model("cpu", dtype=dtype), Request([1, 2, 3])
+    (result,) = generate(model, [request], max_new_tokens=1, compile=False)
+    assert (result.token_ids, result.error) == (alone(model, request, 1), None)
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_generation_ends_at_eos():

@@ -14,6 +14,7 @@ from transformers import ContinuousBatchingConfig
 from prelayer._checks import bounded
 from prelayer.integrations.continuous_batching import InputHook
 
+_FIELDS = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
 # The engine would otherwise fill most of the machine's memory with cache. Requests queue for what is left.
 _MAX_CACHE_TOKENS = 32768
 # Compiled steps are padded, by default to 64 tokens that attend to 16,384. That limits the number of CUDA graphs;
@@ -29,9 +30,8 @@ def batching_config(
     """`lengths` has the most tokens that each request can reach."""
     pages = [math.ceil(length / page_size) + 1 for length in lengths]
     wanted = max(min(sum(pages), _MAX_CACHE_TOKENS // page_size), max(pages))
-    fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
     return ContinuousBatchingConfig(
-        **{"page_size" if "page_size" in fields else "block_size": page_size},
+        **{"page_size" if "page_size" in _FIELDS else "block_size": page_size},
         **(_CPU_PADDING if device.type == "cpu" else {}),
         num_blocks=math.ceil(wanted * 1.25) + 4,  # the scheduler admits nothing into the last 15%
         max_batch_tokens=bounded("max_batch_tokens", max_batch_tokens, 1),
@@ -44,7 +44,7 @@ def hooked_engine(model: Any, generation: Any, batching: Any, max_row_sets: int)
     """The engine's manager, not yet started, and its hook. Leave the block once every request has ended."""
     hook = InputHook(model, max_batch_tokens=batching.max_batch_tokens, max_row_sets=max_row_sets)
     try:
-        with without_cudnn_attention(), _collecting_new_garbage_only():
+        with without_cudnn_attention(), _flash_only_where_it_runs(model, batching), _collecting_new_garbage_only():
             manager = model.init_continuous_batching(generation, batching)
             try:
                 yield manager, hook
@@ -75,6 +75,23 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def _flash_only_where_it_runs(model: Any, batching: Any) -> Iterator[None]:
+    """The engine switches to flash attention if that is installed, even on a CPU and, in 5.17, in float32."""
+    own = model.config._attn_implementation
+    if own not in ("sdpa", "eager") or (model.device.type == "cuda" and model.dtype != torch.float32):
+        yield
+    elif "auto_switch_to_flash" in _FIELDS:
+        batching.auto_switch_to_flash = False
+        yield
+    else:
+        model.set_attn_implementation(f"paged|{own}")
+        try:
+            yield
+        finally:
+            model.set_attn_implementation(own)
 
 
 @contextmanager

@@ -174,6 +174,8 @@ def generate(
 
 def _lay_out(request: Request, model: Any, max_new_tokens: int, adapters: dict[int, PromptAdapterRequest]) -> _Prompt:
     """`adapters` gathers the first request for each id."""
+    if not isinstance(request, Request):
+        raise TypeError(f"each of requests must be a Request, got {show(request)}")
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
     ids: list[int] = []
     adapter = request.adapter

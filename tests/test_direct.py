@@ -3,7 +3,7 @@
 import pytest
 import torch
 from prelayer import Rotary
-from prelayer.ops import direct
+from prelayer.ops import backend, direct
 from support import served
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def test_plain_calls_never_reach_the_dispatcher(device, monkeypatch):
+    if device.type == "cuda" and backend.CHOICE.name == "triton":
+        pytest.skip("only the C++ back ends have direct calls")
     op = torch.ops.prelayer.apply_rope_.default
     rope, positions, q = Rotary(8, device=device), torch.arange(3, device=device), torch.randn(3, 2, 8, device=device)
     expected, version = rope(positions, q)[0], q._version

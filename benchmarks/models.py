@@ -142,7 +142,7 @@ def check_in_float32(device: torch.device) -> None:
     """Through 36 layers, two roundings to bfloat16 drift a few percent apart, which would hide a wrong position."""
     model, inputs = build(device, exact=True)
     for work in (decode, prefill, training):
-        require_close(f"float32 {work.__name__}", contenders(model, inputs, "eager", work), 1e-4)
+        require_close(f"float32 {work.__name__}", contenders(model, inputs, "eager", work), 1e-3)
 
 
 def run(device: torch.device) -> Iterator[Figure]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from adapter_support import HIDDEN, adapter_rows, manager_of, random_model, saved_adapter
 from prelayer import LRUCacheWorkerPromptAdapterManager as Lru
-from prelayer import PromptAdapterMapping, PromptAdapterRequest, WorkerPromptAdapterManager
+from prelayer import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, WorkerPromptAdapterManager
 from prelayer.cli.generate import DEFAULT_MODEL
 from prelayer.state.tables import RowTable
 from support import FIXTURES, adapter_path
@@ -44,6 +44,15 @@ STEPS = [
     ([0] * 7, None, None),
     ([0, 2], [99, 2], [0, 2]),
 ]
+
+
+@torch.no_grad()
+def test_more_adapters_change_at_once_than_one_launch_can_write(tmp_path, device):
+    ids, rows = list(range(1, 151)), torch.randn(151, 1, 8)
+    manager = Lru(150, 150, device, PromptAdapterConfig(max_prompt_adapters=150))
+    model = manager.create_prompt_adapter_manager(nn.Embedding(20, 8, device=device))
+    manager.set_active_adapters([saved_adapter(tmp_path, i, rows[i]) for i in ids], PromptAdapterMapping(ids, []))
+    assert torch.equal(model(torch.zeros(150, dtype=torch.int64, device=device)).cpu(), rows[1:, 0])
 
 
 @pytest.mark.parametrize("cls", [WorkerPromptAdapterManager, Lru])

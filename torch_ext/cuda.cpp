@@ -29,7 +29,9 @@ cudaStream_t current_stream(int32_t device_index) {
 
 template <typename Launch>
 void launch_on(int32_t device_index, Launch launch) {
-  const DeviceGuard guard(device_index);
+  int current;
+  std::optional<DeviceGuard> guard;  // it allocates, so only where needed
+  if (cudaGetDevice(&current) != cudaSuccess || current != device_index) guard.emplace(device_index);
   const cudaError_t error = launch(current_stream(device_index));
   if (error != cudaSuccess) {
     throw std::runtime_error(message("prelayer could not launch a kernel: ", cudaGetErrorString(error)));
@@ -65,7 +67,7 @@ PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::fi
 
 // Admission calls this through ctypes, with the device current: it is no op, because no graph may hold it.
 // Returns null, or what went wrong.
-PRELAYER_EXPORT const char* prelayer_write(const char* script, int32_t num_bytes, void* stream) {
+PRELAYER_EXPORT const char* prelayer_write(const char* script, int64_t num_bytes, void* stream) {
   const cudaError_t error = prelayer::cuda::launch_writes(script, num_bytes, static_cast<cudaStream_t>(stream));
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }

@@ -32,13 +32,31 @@ cudaError_t launch(const char* data, int32_t num_bytes, cudaStream_t stream) {
   return cudaGetLastError();
 }
 
+// The size of as many whole writes as one launch carries.
+int64_t fitting_bytes(const char* script, int64_t num_bytes) {
+  int64_t taken = 0;
+  while (taken < num_bytes) {
+    int32_t size;
+    memcpy(&size, script + taken + 8, sizeof size);
+    if (taken + 12 + size > kMaxLaunchBytes) break;
+    taken += 12 + size;
+  }
+  return taken;
+}
+
 }  // namespace
 
-cudaError_t launch_writes(const char* script, int32_t num_bytes, cudaStream_t stream) {
+cudaError_t launch_writes(const char* script, int64_t num_bytes, cudaStream_t stream) {
   constexpr int kSmall = 380;  // fewer argument bytes launch sooner
-  if (num_bytes > kMaxScriptBytes) return cudaErrorInvalidValue;
-  return num_bytes <= kSmall ? launch<kSmall>(script, num_bytes, stream)
-                             : launch<kMaxScriptBytes>(script, num_bytes, stream);
+  while (num_bytes > 0) {
+    const int64_t part = fitting_bytes(script, num_bytes);
+    if (part == 0) return cudaErrorInvalidValue;
+    const cudaError_t error =
+        part <= kSmall ? launch<kSmall>(script, part, stream) : launch<kMaxLaunchBytes>(script, part, stream);
+    if (error != cudaSuccess) return error;
+    script += part, num_bytes -= part;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace prelayer::cuda

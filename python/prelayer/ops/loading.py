@@ -28,7 +28,7 @@ def _load(name: str) -> ctypes.CDLL:
 def load_cuda() -> ctypes.CDLL:
     library = _load("_ops_cuda.so")
     library.prelayer_know_table.argtypes = [ctypes.c_void_p, ctypes.c_bool]
-    library.prelayer_write.argtypes = [ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p]
+    library.prelayer_write.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
     library.prelayer_write.restype = ctypes.c_char_p
     return library
 

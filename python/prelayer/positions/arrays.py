@@ -19,7 +19,9 @@ def token_table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     if len(shape) not in (1, 2) or shape[-1] > INT32_MAX:
         raise ValueError(f"{name} must have shape [n] or [batch, n], got {list(shape)}")
     if table.dtype != torch.int64 or not table.is_cpu:
-        given, table = table, table.to("cpu", torch.int64)
+        # torch keeps pinned memory for reuse; a fresh buffer's page faults would cost more than the copy.
+        given, table = table, torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
+        table.copy_(given.detach())
         # A mask may be made of floats. Ids may not: float16 has already rounded them.
         if given.is_floating_point() and given.numel() and (name == "input_ids" or (given.cpu() != table).any()):
             raise TypeError(f"{name} must hold integers, got {given.dtype} values {show(given.flatten().tolist())}")

@@ -11,7 +11,6 @@ from prelayer.ops.triton_ops.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_PAIRS = 2048
-WARPS = 4
 
 
 class _Layout(NamedTuple):
@@ -122,5 +121,4 @@ def _launch(
             HEADS=heads,
             PAIRS=pairs,
             CHANNELS=channels,
-            num_warps=WARPS,
         )

@@ -145,8 +145,4 @@ def _launch(
             ROWS=rows is not None,
             SPANS=axes[5] != 0,
             **tile,
-            num_warps=WARPS,
         )
-
-
-WARPS = 4

@@ -12,7 +12,7 @@ def _writes_kernel(at: tl.int64, end: tl.int64) -> None:
     while at < end:
         target = (read32(at + 4, True) << 32) | (read32(at, True) & 0xFFFFFFFF)
         size = read32(at + 8, True)
-        byte = 4 * tl.arange(0, 1024)  # a whole script has fewer words
+        byte = 4 * tl.arange(0, 1024)  # no write has more words
         tl.store(pointer(target + byte, tl.int32), read32(at + 12 + byte, byte < size).to(tl.int32), byte < size)
         at += 12 + size
 

@@ -3,7 +3,12 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc torch_ext -type f)
 INSTALLED := .venv/.prelayer-installed
 
-.PHONY: demo test stress lint format bench clean
+SANITIZED := build/sanitize
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,bad_input direct fuzz_lists layout merge_embeds positions* \
+	rotary step_properties stress_*))
+
+.PHONY: demo test stress sanitize lint format bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/prelayer generate
@@ -13,6 +18,16 @@ test: $(INSTALLED)
 
 stress: $(INSTALLED)
 	PRELAYER_STRESS=1 $(BIN)/python -m pytest tests/test_stress_*.py tests/test_fuzz_*.py
+
+# Python itself is not instrumented, so the runtime is preloaded, and libstdc++ too, for it to see exceptions.
+sanitize: $(INSTALLED)
+	rm -rf $(SANITIZED)/lib
+	PRELAYER_CUDA=0 CXXFLAGS="-O1 -g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS $(SANITIZERS)" \
+		LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)/lib) \
+		$(BIN)/python -m pytest --capture=sys -m "not gpu and not compiles and not weights" $(SANITIZE_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

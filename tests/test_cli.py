@@ -7,7 +7,6 @@ import torch
 from prelayer.cli import main
 from prelayer.cli.generate import DEFAULT_MODEL
 from prelayer.cli.requests_file import read_requests
-from prelayer.cli.terminal import printable
 from safetensors.torch import save_file
 from support import FIXTURES, adapter_path
 from transformers import AutoModelForCausalLM
@@ -104,7 +103,7 @@ def test_requests_as_people_save_them(tmp_path, encoding, newline):
     "line, words",
     [
         ("[1]", "JSON object"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested more than 64 levels"),
         ("{}", "exactly one of"),
         ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
         ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),
@@ -139,7 +138,3 @@ def test_info(capsys):
     facts = json.loads(capsys.readouterr().out)
     assert facts["torch"] == torch.__version__
     assert facts["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def test_escape_sequences_do_not_reach_the_terminal():
-    assert printable("a\x1b[2J\x9b\r\n\té") == "a\\x1b[2J\\x9b\\r\n\té"

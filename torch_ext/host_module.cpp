@@ -54,6 +54,9 @@ void bind_spans(py::module_& module) {
   module.def("is_well_formed", [](const py::tuple& spans, int num_dims) {
     return is_well_formed(span_list(spans), num_dims, py::len(spans[4]) / sizeof(int32_t));
   });
+  module.def("is_in_range", [](const py::tuple& spans, int num_dims, int32_t num_tokens) {
+    return is_in_range(span_list(spans), num_dims, num_tokens);
+  });
   module.def("shift", [](const py::tuple& spans, int num_dims, int32_t count) {
     const SpanList list = span_list(spans);
     return encoded(shift(list, num_dims, count), false, list.delta);

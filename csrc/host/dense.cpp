@@ -171,4 +171,20 @@ bool is_well_formed(const SpanList& spans, int num_dims, int64_t num_words) {
   return true;
 }
 
+bool is_in_range(const SpanList& spans, int num_dims, int32_t num_tokens) {
+  bool fits = true;
+  const auto check = [&fits](Position position) {
+    const double value = position.fractional ? double{position.as_float()} : static_cast<double>(position.as_int());
+    fits &= value >= INT32_MIN && value <= INT32_MAX;
+  };
+  check({spans.delta, 0, spans.fractional != 0});
+  if (num_tokens > spans.end) check({spans.delta, num_tokens - 1, spans.fractional != 0});
+  for_each_span(spans, num_dims, 0, spans.end, [&](const Span& span, int64_t, int64_t) {
+    span.for_each_extreme([&](int64_t k) {
+      for (int axis = 0; axis < num_dims; ++axis) check(span.at(k, axis));
+    });
+  });
+  return fits;
+}
+
 }  // namespace prelayer::host

@@ -17,4 +17,7 @@ void expand(const SpanList& spans, int num_dims, int64_t start, int64_t stop, T*
 // Whether no token can lead a reader outside the `num_words` words. For spans that come from a file.
 bool is_well_formed(const SpanList& spans, int num_dims, int64_t num_words);
 
+// Whether the delta, the stored spans and any text up to `num_tokens` lie within int32. For well-formed spans.
+bool is_in_range(const SpanList& spans, int num_dims, int32_t num_tokens);
+
 }  // namespace prelayer::host

@@ -59,11 +59,7 @@ SpanWriter shift(const SpanList& spans, int num_dims, int32_t count) {
       for (int64_t k = 0; k < length; ++k) writer.add_raw_token(shifted(span, k, count));
       return;
     }
-    // A grid's extremes lie at its corners, and its last row may be short.
-    const int64_t width = span.shape.width, last_row = (length - 1) / width * width;
-    for (const int64_t k : {std::min(width, length) - 1, last_row - 1, last_row, length - 1}) {
-      if (k > 0) shifted(span, k, count);
-    }
+    span.for_each_extreme([&](int64_t k) { shifted(span, k, count); });
     writer.add_grid(static_cast<int32_t>(length), shifted(span, 0, count), span.shape);
   });
   return writer;

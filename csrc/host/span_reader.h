@@ -21,6 +21,21 @@ struct Span {
     if (raw) return {raw[k * num_dims + axis], 0, fractional};
     return {base[axis], k / shape.width * shape.row_step[axis] + k % shape.width * shape.column_step[axis], fractional};
   }
+
+  // Calls visit(k) for each token that may hold an axis's least or greatest value.
+  template <typename Visit>
+  void for_each_extreme(Visit visit) const {
+    const int64_t length = stop - start, width = shape.width;
+    if (raw) {
+      for (int64_t k = 0; k < length; ++k) visit(k);
+      return;
+    }
+    // A grid's extremes lie at its corners, and its last row may be short.
+    const int64_t last_row = (length - 1) / width * width;
+    for (const int64_t k : {int64_t{0}, std::min(width, length) - 1, last_row - 1, last_row, length - 1}) {
+      if (k >= 0) visit(k);
+    }
+  }
 };
 
 // Calls visit(span, first, last) for each stored span that overlaps the tokens from `start` up to `stop`.

@@ -7,6 +7,8 @@ import re
 import reprlib
 from typing import Any
 
+from prelayer._text import shortened
+
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
 
@@ -16,7 +18,7 @@ _SHORT.maxstring = _SHORT.maxother = 80
 
 def show(value: object) -> str:
     """A repr that stays short however large the value is."""
-    return _SHORT.repr(value)
+    return shortened(_SHORT.repr(value))
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
@@ -39,7 +41,7 @@ def whole(name: str, value: Any) -> int:
 def bounded(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     number = whole(name, value)
     if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+        raise ValueError(f"{name} must be from {low} to {high}, got {show(number)}")
     return number
 
 
@@ -47,6 +49,7 @@ def positive(name: str, value: Any) -> float:
     """A finite number above 0."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {show(value)}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, got {value}")
-    return float(value)
+    number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, got {shortened(value, 80)}")
+    return number

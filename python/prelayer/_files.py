@@ -1,11 +1,18 @@
-"""Reads text and JSON as people save them: UTF-8, 16 or 32, with or without a byte-order mark."""
+"""Reads files within limits, and JSON as people save it: UTF-8, 16 or 32, with or without a byte-order mark."""
 
 import json
 import re
+import stat
+import sys
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from prelayer._checks import show
+
+MAX_JSON_BYTES = 32 * 2**20
+MAX_DEPTH = 64
 
 # What people write that JSON does not allow, by how the text goes on where the parser stopped.
 _SLIPS = {
@@ -18,8 +25,29 @@ _SLIPS = {
 }
 
 
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
+def read_bytes(path: Path, limit: int, *, may_wait: bool = False) -> bytes:
+    """`may_wait` admits pipes and devices. It is for a file that the user names, not one that a file or folder does."""
+    if any(char == "\0" or "\ud800" <= char < "\udc80" for char in str(path)):
+        raise ValueError(f"{show(str(path))} cannot be the name of a file")
+    status = path.stat()
+    if not (may_wait or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise ValueError(f"{path} is a pipe or a device, not a file")
+    parts, size = [], 0
+    with path.open("rb") as file:
+        while max(size, status.st_size) <= limit and (part := file.read(max(status.st_size - size, 2**20))):
+            parts.append(part)
+            size += len(part)
+    check_size(max(size, status.st_size), limit, path)
+    return b"".join(parts)
+
+
+def check_size(size: int, limit: int, source: Path | str) -> None:
+    if size > limit:
+        raise ValueError(f"{source} is larger than the limit of {limit // 2**20} MiB")
+
+
+def read_text(path: Path, limit: int = MAX_JSON_BYTES, *, may_wait: bool = False) -> str:
+    data = read_bytes(path, limit, may_wait=may_wait)
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
@@ -33,6 +61,7 @@ def parse_object(text: str, source: str) -> dict[str, Any]:
     text = text.lstrip("\ufeff")  # files joined end to end have a mark at each seam
     if not text.strip():
         raise ValueError(f"{source}: empty, expected a JSON object")
+    too_deep = f"{source} is nested more than {MAX_DEPTH} levels deep"
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -40,15 +69,27 @@ def parse_object(text: str, source: str) -> dict[str, Any]:
         raise ValueError(
             f"{source}: not valid JSON ({error.msg} at {line}column {error.colno}){_hint(error)}"
         ) from None
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"{source}: not valid JSON ({error})") from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    except ValueError:
+        raise ValueError(f"{source}: has a number of over {sys.get_int_max_str_digits()} digits") from None
     if not isinstance(value, dict):
         raise ValueError(f"{source}: expected a JSON object, got {type(value).__name__}")
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+        raise ValueError(too_deep)
     return value
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    return parse_object(read_text(path), str(path))
+def read_object(path: Path, *, may_wait: bool = False) -> dict[str, Any]:
+    return parse_object(read_text(path, may_wait=may_wait), str(path))
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for item in level for child in (item.values() if type(item) is dict else item))
+        level = [child for child in children if type(child) in (dict, list)]
+    return bool(level)
 
 
 def misspelt(word: str | None, known: Iterable[str]) -> str | None:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import INT32_MAX, bounded, show
-from prelayer._files import misspelt, read_object
+from prelayer._files import misspelt, read_bytes, read_object
 from prelayer.adapters.digests import hash_once
 from prelayer.adapters.folders import AdapterFolder, find_adapter
 from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors, read_torch_weights
+
+MAX_BYTES, MAX_RANK = 2**28, 1024
 
 _MULTITASK = "MULTITASK_PROMPT_TUNING"
 # P-tuning and CPT save their encoder's output, so their files are those of prompt tuning.
@@ -70,7 +72,8 @@ def load_soft_prompt(path: str | os.PathLike[str], task_id: int | None = None) -
     saved = read_adapter_config(path, task_id)
     file = saved.folder.weights()
     with torch.inference_mode(False), torch.device("cpu"):
-        tensors = (read_torch_weights if file.suffix == ".bin" else read_safetensors)(file.read_bytes(), file)
+        data = read_bytes(file, MAX_BYTES)
+        tensors = read_torch_weights(data, file, MAX_BYTES) if file.suffix == ".bin" else read_safetensors(data, file)
         names = sorted(("prompt_embeddings", *(_FACTORS if saved.num_tasks else ())))
         if sorted(tensors) != names:
             raise ValueError(f"{file} must hold {names} and nothing else, got {show(sorted(tensors))}")
@@ -100,6 +103,8 @@ def _for_task(shared: Tensor, tensors: dict[str, Tensor], saved: SavedAdapter, f
     """The shared prompt times, element by element, the task's low-rank matrix."""
     left, right = (tensors[name] for name in _FACTORS)
     rank = left.size(-1) if left.dim() else 0
+    if rank > MAX_RANK:
+        raise ValueError(f"{file}: the tasks' factors have rank {rank}, over the limit of {MAX_RANK}")
     shapes = [(saved.num_tasks, shared.size(0), rank), (saved.num_tasks, rank, shared.size(1))]
     for name, factor, shape in zip(_FACTORS, (left, right), shapes, strict=True):
         if factor.shape != shape or not rank or not factor.is_floating_point():

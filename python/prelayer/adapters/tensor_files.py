@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
+from prelayer._text import shortened
+from prelayer.adapters.archives import MAX_INDEX_BYTES, find_excess
 
 # How torch.save's zip archives, and bare pickles, begin.
 _PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))
@@ -19,29 +21,36 @@ _LFS_START = b"version https://git-lfs"
 def read_safetensors(data: bytes, source: Path | str) -> dict[str, Tensor]:
     """The library checks every shape against the data's length before it allocates anything."""
     _refuse_pointer(data, source)
+    if MAX_INDEX_BYTES < (size := int.from_bytes(data[:8], "little")) <= len(data):
+        raise ValueError(f"{source} has a header of {size} bytes, over the limit of {MAX_INDEX_BYTES}")
     try:
         return safetensors.torch.load(data)
-    except (safetensors.SafetensorError, KeyError, RuntimeError, ValueError) as error:
+    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if data.startswith(_PICKLE_STARTS) and data[8:9] != b"{":
             raise ValueError(f"{source} is a pickle, which could run code: save it as safetensors") from None
-        raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
+        raise ValueError(f"{source} is not a whole safetensors file: {shortened(error)}") from None
 
 
-def read_torch_weights(data: bytes, source: Path | str) -> dict[str, Tensor]:
+def read_torch_weights(data: bytes, source: Path | str, max_bytes: int) -> dict[str, Tensor]:
     """Dense tensors by name, from what torch.save wrote. No code in the file is run."""
     _refuse_pointer(data, source)
     try:
-        with torch.sparse.check_sparse_tensor_invariants():
-            tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        excess = find_excess(data, max_bytes)
+        tensors = None if excess else torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:  # whose message advises the unsafe loader
         raise ValueError(f"{source} is damaged, or holds more than tensors: it fails weights_only=True") from error
     except Exception as error:  # a cut-off archive or pickle can raise nearly anything
-        raise ValueError(f"{source} is not a whole torch.save file: {error}") from error
+        raise ValueError(f"{source} is not a whole torch.save file: {shortened(error)}") from error
+    if excess:
+        raise ValueError(f"{source} {excess}")
     if not isinstance(tensors, dict) or not all(isinstance(name, str) for name in tensors):
         raise ValueError(f"{source} must hold tensors by name, got {type(tensors).__name__}")
     for name, tensor in tensors.items():
         if not _is_dense(tensor):
             raise ValueError(f"{source} must hold dense tensors only, but {show(name)} is not one")
+    # Many views of one storage, each to be made contiguous.
+    if (size := sum(tensor.nbytes for tensor in tensors.values())) > max_bytes:
+        raise ValueError(f"{source} unpacks to {size} bytes, over the limit of {max_bytes}")
     return {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
 
 

@@ -7,11 +7,16 @@ from collections.abc import Sequence
 
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, show
-from prelayer.cli.terminal import describe, note
+from prelayer.cli.terminal import describe, guarded_output, note
 from prelayer.ops import backend
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with guarded_output():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
     parser.add_argument("--version", action="version", version=f"prelayer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -8,7 +8,7 @@ import os
 import sys
 
 from prelayer.cli import config_argument
-from prelayer.cli.terminal import positive, printable
+from prelayer.cli.terminal import positive
 from prelayer.testing.differences import search
 from prelayer.testing.subject import DEFAULT_MODEL_TYPE, Subject
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         found = difference and dataclasses.asdict(difference)
         print(json.dumps({"model_type": model_type, "kinds": subject.kinds, "difference": found}))
     elif difference:
-        print(printable(str(difference)))
+        print(difference)
     else:
         print(f"{model_type}: no difference in {args.prompts} prompts of text, {', '.join(subject.kinds)}")
     return 1 if difference else 0

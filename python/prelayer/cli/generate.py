@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from prelayer.cli.requests_file import Line, read_requests, token_ids
-from prelayer.cli.terminal import note, positive, printable
+from prelayer.cli.terminal import note, positive
 from prelayer.state.admission import Place
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(answer))
         else:
-            print(printable(f"[{number}] {line.label}\n" + textwrap.indent(answer.get("text", "(failed)"), "    ")))
+            print(f"[{number}] {line.label}\n" + textwrap.indent(answer.get("text", "(failed)"), "    "))
     return int(any(result.error is not None for result in results))
 
 

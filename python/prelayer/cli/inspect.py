@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prelayer._files import parse_object
-from prelayer.cli.terminal import printable
 from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         options["hf_overrides"] = parse_object(args.hf_overrides, "--hf-overrides")
     config = load_config(args.config, args.sentence_bert_config, **options)
     report = {name: section(config) for name, section in SECTIONS.items()}
-    print(json.dumps(_strict(report)) if args.json else printable("\n".join(_lines(report))))
+    print(json.dumps(_strict(report)) if args.json else "\n".join(_lines(report)))
     return 0
 
 

@@ -4,6 +4,8 @@ import itertools
 
 from torch import Tensor
 
+from prelayer._text import printable
+
 _SHADES = {"image": "#e69f00", "video": "#009e73", "audio": "#cc79a7", "generated": "#999999"}
 
 
@@ -28,7 +30,7 @@ def plot(path: str, title: str, positions: Tensor, names: list[str], kinds: list
         panel.set_ylabel(name)
         panel.margins(x=0.01)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_title(title, loc="left")
+    panels[0].set_title(printable(title), loc="left", parse_math=False)
     panels[-1].set_xlabel("token index")
     if shown := [Patch(color=color, alpha=0.3, label=kind) for kind, color in _SHADES.items() if kind in kinds]:
         panels[0].legend(handles=shown, loc="lower right", bbox_to_anchor=(1, 1), ncols=len(shown), frameon=False)

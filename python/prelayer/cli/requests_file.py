@@ -11,10 +11,13 @@ from torch import Tensor
 
 from prelayer._checks import show, whole
 from prelayer._files import misspelt, parse_object, read_text
+from prelayer._text import shortened
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.schema import PromptAdapterRequest
 from prelayer.cli.terminal import describe
 from prelayer.config.hub import is_hub_id
+
+MAX_BYTES, MAX_LINES, MAX_LINE_LENGTH = 2**30, 2**20, 2**27
 
 _PROMPTS = {"prompt": str, "messages": list, "prompt_token_ids": list, "prompt_embeds": str}
 _FIELDS = {**_PROMPTS, "adapter": str, "task_id": int}
@@ -35,23 +38,28 @@ class Line:
     @property
     def label(self) -> str:
         parts = ["embeddings"] if self.prompt_embeds is not None else []
-        parts += [f"adapter {self.fields['adapter']}"] if "adapter" in self.fields else []
+        parts += [f"adapter {shortened(self.fields['adapter'])}"] if "adapter" in self.fields else []
         return ", ".join(parts) or ("unread" if self.error and not self.fields else "plain")
 
 
 def read_requests(path: Path) -> list[Line]:
     """Raises only if the file as a whole is unusable. Blank lines are skipped."""
     adapters: dict[tuple[str | Path, int | None], PromptAdapterRequest] = {}
-    content = read_text(path)
+    content = read_text(path, MAX_BYTES, may_wait=True)
     if _is_indented_json(content):
         raise ValueError(f"{path} is one JSON value over several lines; write each request as an object on one line")
+    texts = re.split(r"\r\n|\r|\n", content.rstrip(), maxsplit=MAX_LINES)
+    if len(texts) > MAX_LINES:
+        raise ValueError(f"{path} has more than the limit of {MAX_LINES} lines")
     lines = []
-    for number, text in enumerate(re.split(r"\r\n|\r|\n", content), start=1):
+    for number, text in enumerate(texts, start=1):
         if not text.lstrip("\ufeff").strip():
             continue
         line = Line(f"{path.name}, line {number}", {})
         lines.append(line)
         try:
+            if len(text) > MAX_LINE_LENGTH:
+                raise ValueError(f"the request has {len(text)} characters, over the limit of {MAX_LINE_LENGTH}")
             line.fields = fields = _checked_fields(parse_object(text, "the request"))
             if "adapter" in fields:
                 key = _adapter_source(path.parent, fields["adapter"]), fields.get("task_id")
@@ -61,7 +69,7 @@ def read_requests(path: Path) -> list[Line]:
             if "prompt_embeds" in fields:
                 line.prompt_embeds = load_embeds(path.parent / fields["prompt_embeds"])
         except (ImportError, OSError, TypeError, ValueError) as error:
-            line.error = describe(error)
+            line.error = shortened(describe(error), 2000)
     if not lines:
         raise ValueError(f"{path} holds no requests")
     return lines
@@ -77,11 +85,13 @@ def _adapter_source(folder: Path, name: str) -> str | Path:
 
 
 def _is_indented_json(content: str) -> bool:
+    if len(content) > MAX_LINE_LENGTH or re.search(r"[\r\n]", content.strip()) is None:
+        return False
     try:
         json.loads(content)
     except (RecursionError, ValueError):
         return False
-    return re.search(r"[\r\n]", content.strip()) is not None
+    return True
 
 
 def _without_point(value: Any) -> Any:
@@ -126,4 +136,4 @@ def token_ids(line: Line, tokenizer: Any) -> list[int]:
             tokenizer.apply_chat_template(fields[name], add_generation_prompt=True, return_dict=True)["input_ids"]
         )
     except Exception as error:  # a chat template is a program, and may raise anything
-        raise ValueError(f"{name} {show(fields[name])} cannot be tokenized: {error}") from error
+        raise ValueError(f"{name} {show(fields[name])} cannot be tokenized: {shortened(error)}") from error

@@ -7,8 +7,9 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from prelayer._checks import show
 from prelayer.cli import config_argument
-from prelayer.cli.terminal import positive, printable
+from prelayer.cli.terminal import positive
 from prelayer.positions.build import build_layout
 from prelayer.positions.layout import Layout
 from prelayer.positions.model import Model, model_of
@@ -18,7 +19,7 @@ from prelayer.positions.spans import ONE_ROW, extents
 _MEL_FRAMES_PER_SECOND = 100
 _MAX_TOKENS = 2**24
 _PICTURE = re.compile(r"(\d+)x(\d+)")
-_VIDEO = re.compile(r"(\d+)x(\d+)x(\d+)(?:@(\d*\.?\d+))?(\+audio)?")
+_VIDEO = re.compile(r"(\d+)x(\d+)x(\d+)(?:@(\d{0,9}\.?\d{1,17}))?(\+audio)?")
 
 
 class Asked(NamedTuple):
@@ -74,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         facts = {"model_type": model_type, "num_tokens": layout.num_tokens, "delta": layout.delta}
         print(json.dumps({**facts, "axes": names, "spans": spans}))
     else:
-        print(printable(title))
+        print(title)
         print(_table(spans, names))
     return 0
 
@@ -82,15 +83,15 @@ def run(args: argparse.Namespace) -> int:
 def _picture(kind: str, text: str) -> Asked:
     match = _PICTURE.fullmatch(text.lower())
     if not match:
-        raise argparse.ArgumentTypeError(f"must be WIDTHxHEIGHT in pixels, such as 448x448, got {text!r}")
+        raise argparse.ArgumentTypeError(f"must be WIDTHxHEIGHT in pixels, such as 448x448, got {show(text)}")
     return Asked(kind, 1, positive(match[1]), positive(match[2]))
 
 
 def _video(text: str) -> Asked:
     match = _VIDEO.fullmatch(text.lower())
-    if not match or not 0 < float(match[4] or 2) < math.inf:
+    if not match or float(match[4] or 2) == 0:
         raise argparse.ArgumentTypeError(
-            f"must be FRAMESxWIDTHxHEIGHT[@FPS][+audio], such as 8x448x252@2, got {text!r}"
+            f"must be FRAMESxWIDTHxHEIGHT[@FPS][+audio], such as 8x448x252@2, got {show(text)}"
         )
     frames, width, height = map(positive, match.groups()[:3])
     return Asked("video", frames, width, height, float(match[4] or 2), bool(match[5]))
@@ -98,7 +99,7 @@ def _video(text: str) -> Asked:
 
 def _audio(text: str) -> Asked:
     if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", text) or float(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {show(text)}")
     return Asked("audio", float(text))
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from prelayer._checks import show, whole
+from prelayer._files import MAX_DEPTH
 
 # How transformers writes the floats that JSON lacks: {"__float__": "Infinity"}.
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_MAX_DEPTH = 64
+_MAX_INT = 10**40  # transformers writes 10^30 for a length without a limit
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
@@ -19,15 +20,15 @@ def is_plain(value: Any, depth: int = 0) -> bool:
         value = value.values()
     elif type(value) is not list:
         return type(value) in _SCALARS
-    return depth < _MAX_DEPTH and all(type(item) in _SCALARS or is_plain(item, depth + 1) for item in value)
+    return depth < MAX_DEPTH and all(type(item) in _SCALARS or is_plain(item, depth + 1) for item in value)
 
 
 def plain_copy(value: Any, source: str = "config", depth: int = 0) -> Any:
     """A deep copy made of dicts and lists, with tagged floats decoded and torch dtypes by name."""
     if type(value) in _SCALARS:
         return value
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"{source} is nested more than {_MAX_DEPTH} levels deep")
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"{source} is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
         if len(value) == 1 and isinstance(tag := value.get("__float__"), str) and tag in _TAGGED_FLOATS:
             return _TAGGED_FLOATS[tag]
@@ -127,6 +128,8 @@ class HFConfig(MutableMapping[str, Any]):
         number = int(value) if isinstance(value, float) and value.is_integer() else whole(self.label(name), value)
         if number < low:
             raise ValueError(f"{self.label(name)} must be at least {low}, got {show(value)}")
+        if number > _MAX_INT:
+            raise ValueError(f"{self.label(name)} must be at most {_MAX_INT:.0e}, got {show(value)}")
         return number
 
     def get_number(self, name: str) -> float | None:

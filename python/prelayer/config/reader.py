@@ -35,7 +35,7 @@ def read_with_source(config: Any) -> tuple[Mapping[str, Any], str]:
         else:
             path = _local_file("config", config, "config.json")
             source = str(path)
-        config = read_object(path)
+        config = read_object(path, may_wait=not os.path.isdir(os.path.expanduser(config)))
     elif isinstance(config, HFConfig):
         return config.as_dict(), source
     elif not isinstance(config, Mapping) and (isinstance(config, type) or not hasattr(config, "to_dict")):
@@ -60,7 +60,8 @@ def read_sentence_bert(given: Any, config: Any) -> tuple[HFConfig | None, str | 
     elif isinstance(config, str | os.PathLike):
         beside = Path(os.path.expanduser(config), _SENTENCE_BERT)
         path = beside if os.path.lexists(beside) else None
-    return (None if path is None else HFConfig(read_object(path), f"{path}: ")), warning
+    named = given is not None and not os.path.isdir(os.path.expanduser(given))
+    return (None if path is None else HFConfig(read_object(path, may_wait=named), f"{path}: ")), warning
 
 
 def _local_file(argument: str, given: str | os.PathLike[str], name: str) -> Path:

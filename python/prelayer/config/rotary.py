@@ -1,5 +1,6 @@
 """Finds a model's rotary settings in its config, wherever its release of transformers kept them."""
 
+import dataclasses
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
@@ -57,7 +58,13 @@ class RotaryConfig:
 
     def spec(self, layer_type: str | None = None) -> RotarySpec:
         if self._kwargs is not None:
-            return RotarySpec(**_mapping("rotary_kwargs", self._kwargs))
+            given, known = _mapping("rotary_kwargs", self._kwargs), [f.name for f in dataclasses.fields(RotarySpec)]
+            if not {"head_size", "rotary_dim"} <= set(given) <= set(known):
+                raise ValueError(
+                    f"rotary_kwargs must have head_size and rotary_dim, and may have {', '.join(known[2:])}; got "
+                    f"{show(list(given))}"
+                )
+            return RotarySpec(**given)
         if self.family is None:
             raise ValueError(
                 f"model_type {show(self.model_type)} has no known rotary layout, and a guess could pair the wrong "
@@ -136,6 +143,11 @@ class RotaryConfig:
         if family.partial_rotary_factor is None:
             return head_size, head_size
         factor = positive("partial_rotary_factor", settings.get("partial_rotary_factor", family.partial_rotary_factor))
+        if factor > 1:
+            raise ValueError(
+                f"partial_rotary_factor is {factor}, which makes rotary_dim {head_size * factor:g} in a head of "
+                f"{head_size}; it must be at most 1"
+            )
         return head_size, int(head_size * factor)
 
 

@@ -5,11 +5,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from prelayer._text import printable
 from prelayer.config.fields import HFConfig, text_section
 from prelayer.config.rotary import RotaryConfig
 
 logger = logging.getLogger("prelayer.config")
 logger.addHandler(logging.NullHandler())
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logger.addFilter(_make_printable)  # messages quote files and their names
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
         if not isinstance(given, Media):
             raise TypeError(f"media[{number}] must be a Media, got {show(given)}")
         kind, offset, grid, seconds, num_rows = given
-        if kind != "image" and kind != "video":
+        if not isinstance(kind, str) or kind not in ("image", "video"):
             raise ValueError(f"the kind of media[{number}] must be 'image' or 'video', got {show(kind)}")
         if type(offset) is not int or not 0 <= offset < num_tokens:
             offset = bounded(f"the offset of {kind} {number}, in {num_tokens} tokens,", offset, 0, num_tokens - 1)

@@ -9,6 +9,8 @@ from torch import Tensor
 from prelayer._checks import INT32_MAX, INT32_MIN, bounded, raise_if_out_of_memory, show
 from prelayer.positions.spans import MAX_DIMS, from_word, to_word
 
+_FLOAT_MAX = 2**31 - 128  # the last float32 within int32
+
 
 def checked_positions(positions: Any) -> Tensor:
     """[dims, n] on the CPU, as int64 or float32, with the same values."""
@@ -44,8 +46,8 @@ def checked_delta(delta: Any, fractional: bool) -> int | float:
         delta = delta.item()
     if isinstance(delta, bool) or not isinstance(delta, numbers.Real):
         raise TypeError(f"delta must be one number, got {show(delta)}")
-    if not INT32_MIN <= float(delta) <= INT32_MAX:
-        raise ValueError(f"delta must lie within the range of int32, got {delta}")
+    if not INT32_MIN <= delta <= (_FLOAT_MAX if fractional else INT32_MAX):  # type: ignore[operator]
+        raise ValueError(f"delta must lie within the range of int32, got {show(delta)}")
     if fractional:
         return from_word(to_word(float(delta)), True)
     return bounded("delta", round(delta) if delta % 1 == 0 else delta, INT32_MIN)

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from prelayer import _host
-from prelayer._checks import INT32_MAX, bounded
+from prelayer._checks import INT32_MAX, bounded, show
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.items import Item, Rule
+from prelayer.positions.pickles import checked_recipe, checked_spans, refuse
 from prelayer.positions.rules import UNSHIFTABLE, lay_out
 from prelayer.positions.spans import MAX_DIMS, Spans, compress, expand, from_word
 
 Recipe = tuple[Rule, tuple[Item, ...]]
 
 _TEXT = Spans(False, 0, 0, 0, b"")
+_COMPARED_AT_ONCE = 2**16
 
 
 class Layout:
@@ -123,9 +125,12 @@ class Layout:
             return NotImplemented
         if self._key() != other._key():
             return False
+        if self._spans == other._spans:
+            return True
         # The same values can be cut into spans in more than one way.
         stop = max(self._spans.end, other._spans.end) + 1
-        return self._spans == other._spans or torch.equal(self.dense(0, stop), other.dense(0, stop))
+        parts = ((start, min(start + _COMPARED_AT_ONCE, stop)) for start in range(0, stop, _COMPARED_AT_ONCE))
+        return all(torch.equal(self.dense(*part), other.dense(*part)) for part in parts)
 
     def _key(self) -> tuple[int, int, int | float, bool]:
         return self.num_dims, self.num_tokens, self.delta, self._spans.fractional
@@ -159,19 +164,18 @@ def _unpickle(version: int, *fields: Any) -> Layout:
     Format 2 is format 1 followed by a recipe.
     """
     if version not in (1, 2):
-        raise ValueError(f"this Layout was pickled in format {version}, which needs a newer prelayer")
-    num_dims, num_tokens, delta, encoded = fields[:4]
-    num_dims, num_tokens = bounded("num_dims", num_dims, 1, MAX_DIMS), bounded("num_tokens", num_tokens, 0)
-    spans = Spans(*encoded)
-    if not _host.is_well_formed(spans, num_dims):
-        raise ValueError("this pickled Layout is damaged: its spans point outside their data")
-    if delta != from_word(spans.delta, spans.fractional):
-        raise ValueError(f"this pickled Layout is damaged: its delta, {delta}, is not that of its spans")
+        raise ValueError(f"this Layout was pickled in format {show(version)}, which needs a newer prelayer")
+    if len(fields) != (4 if version == 1 else 6):
+        refuse(f"it has {len(fields)} fields in format {version}")
+    num_dims, num_tokens = fields[:2]
+    spans = checked_spans(*fields[:4])
     if version == 1:
         return Layout._of(num_dims, num_tokens, spans)
-    rule, items = Rule(*fields[4]), tuple(Item(*item) for item in fields[5])
-    edges = [0, *(edge for item in items for edge in (item.offset, item.stop)), num_tokens]
-    fits = (rule.num_dims, rule.fractional) == (num_dims, spans.fractional) and edges == sorted(edges)
-    if rule.name not in UNSHIFTABLE or not fits:
-        raise ValueError(f"this pickled Layout is damaged: its media or its rule, {rule.name!r}, do not fit its spans")
-    return Layout._of(num_dims, num_tokens, spans, (rule, items))
+    rule, items = checked_recipe(fields[4], fields[5], num_dims, num_tokens)
+    try:
+        layout = Layout._built(rule, num_tokens, items)
+    except ValueError as error:
+        refuse(str(error))
+    if layout != Layout._of(num_dims, num_tokens, spans):
+        refuse(f"its media and its rule, {rule.name!r}, do not fit its spans")
+    return layout

@@ -1,6 +1,5 @@
 """The part of a model's config that decides its positions."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +27,7 @@ class Model:
         name = family.rule
         if name == "canvas":
             mode = self.get("downsample_mode") if downsample_mode is None else downsample_mode
-            if mode not in ("4x", "16x"):
+            if not isinstance(mode, str) or mode not in ("4x", "16x"):
                 raise ValueError(f"downsample_mode must be '4x' or '16x', got {show(mode)}")
             self.merge = 2 if mode == "4x" else 4
         else:
@@ -63,7 +62,7 @@ class Model:
 
     def number(self, name: str) -> float:
         value = self.get(name)
-        if type(value) in (int, float) and 0 < value < math.inf:
+        if type(value) in (int, float) and 0 < value < 1e100:
             return float(value)
         return positive(f"config's {name}", value)
 
@@ -140,7 +139,7 @@ def _mrope_section(fields: Mapping[str, Any]) -> Any:
     for name in ("mrope_section", "xdrope_section"):
         if fields.get(name) is not None:
             return fields[name]
-    for value in (fields.get("text_config"), *fields.values()):
+    for value in {"text_config": None, **fields}.values():  # that one first
         if type(value) is dict and (found := _mrope_section(value)) is not None:
             return found
     return None

@@ -10,15 +10,22 @@ from prelayer.positions.spans import Spans
 
 # Under these, text put before a prompt does more than move every axis.
 UNSHIFTABLE = ("indexed", "canvas", "audio_merged")
+# Each takes a span, and a grid of three numbers can ask for any count.
+MAX_FRAMES = 2**22
 
 
 def lay_out(rule: Rule, num_tokens: int, items: Sequence[Item]) -> Spans:
     """`items` ascend without overlap."""
     builder = Builder(rule.num_dims, rule.fractional)
     place = _PLACERS[rule.name]
-    i = -1
+    i, frames = -1, 0
     try:
         for i in range(len(items)):
+            if (frames := frames + items[i].frames) > MAX_FRAMES:
+                raise ValueError(
+                    f"{items[i].kind} {items[i].number} brings the prompt to {frames} images and video frames, over "
+                    f"the limit of {MAX_FRAMES}"
+                )
             place(builder, rule, items, i, num_tokens)
         # Targets take no part in the delta, which transformers gives as 0 for them.
         return Spans._make(builder.finish(num_tokens, 0 if rule.name == "targets" else None))

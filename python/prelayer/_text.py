@@ -1,0 +1,17 @@
+"""Makes text that others wrote fit for a message."""
+
+import re
+
+# Control characters but tab and newline, and halves of surrogate pairs, which no stream can encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Model output and file names could otherwise carry escape sequences to a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def shortened(value: object, limit: int = 500) -> str:
+    """The start and end of `str(value)`. Another library's error may quote a whole file."""
+    text = str(value)
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -7,7 +7,8 @@ import triton
 from torch import Tensor
 
 from prelayer.ops.loading import STAMP
-from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, on_device_of, strided
+from prelayer.ops.triton_ops.known_tables import require_ours
+from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
 
 _checks = torch.ops.prelayer_checks
@@ -97,13 +98,14 @@ def _typed(tensor: Tensor) -> Part:
 
 
 def _axes(positions: Tensor, table: Tensor | None, prefill_lens: Tensor | None) -> Part:
+    if table is not None:
+        require_ours("position_table", table)
     lens = (0, 0, 0) if prefill_lens is None else _typed(prefill_lens)
     return *_typed(positions), len(positions), 0 if table is None else table.data_ptr(), *lens
 
 
 def _has_vector_rows(matrix: Tensor) -> bool:
-    address, row, column = strided(matrix)
-    return column == matrix.element_size() and (address | row | column * matrix.size(1)) % 16 == 0
+    return is_aligned(matrix) and matrix.size(1) * matrix.element_size() % 16 == 0
 
 
 def _launch(
@@ -125,6 +127,7 @@ def _launch(
     tile = {"DTYPE": FLOAT_TYPES[torch.float32], "TOKENS": 1, "WIDTH": 1}
     if rows is not None:
         embeds, table, weight = rows
+        require_ours("row_table", table)
         hidden, size = embeds.size(1), embeds.element_size()
         copies = *_typed(embeds), hidden, table.data_ptr(), int(_has_vector_rows(embeds) and _has_vector_rows(weight))
         tokens = _TILE_BYTES // _NARROW_BYTES if hidden * size <= _NARROW_BYTES else 1

@@ -2,10 +2,11 @@
 
 import functools
 import gc
+import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import peft
@@ -25,6 +26,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from benchmarks.models import twin
 from benchmarks.timing import Figure, race, require_equal
 
 # The shapes of SmolLM2-135M.
@@ -96,15 +98,27 @@ def race_wrapped_steps(
     adapters: list[PromptAdapterRequest], device: torch.device, model: nn.Module
 ) -> Iterator[Figure]:
     """A whole step of a wrapped model, bookkeeping included, in which each of 256 tokens reads another adapter."""
-    manager = manager_for(model, device, NUM_ADAPTERS)
     ids = torch.randint(VOCAB, (NUM_ADAPTERS, 1), device=device)
 
-    def step(requests: list[PromptAdapterRequest | None]) -> Tensor:
-        marks = [request.prompt_adapter_id if request else 0 for request in requests]
-        manager.set_active_adapters(requests, PromptAdapterMapping(marks, marks, [0] * len(marks)))
-        return model(ids, use_cache=False).logits
+    def stepper(*batches: Sequence[PromptAdapterRequest | None]) -> Callable[[], Tensor]:
+        """Each has a manager of its own, which the other contenders' turns leave as it was."""
+        own, turns = twin(model), itertools.cycle(batches)
+        manager = manager_for(own, device, NUM_ADAPTERS)
 
-    contenders = {"prelayer": lambda: step(adapters), "no adapters": lambda: step([None] * NUM_ADAPTERS)}
+        def step() -> Tensor:
+            requests = next(turns)
+            marks = [request.prompt_adapter_id if request else 0 for request in requests]
+            manager.set_active_adapters(requests, PromptAdapterMapping(marks, marks, [0] * len(marks)))
+            return own(ids, use_cache=False).logits
+
+        return step
+
+    none = [None] * NUM_ADAPTERS
+    contenders = {
+        "prelayer": stepper(adapters),
+        "no adapters": stepper(none),
+        "all come or go at each step": stepper(adapters, none),
+    }
     yield from race("256 adapters, wrapped model", "eager", contenders, device.type == "cuda")
 
 

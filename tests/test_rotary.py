@@ -1,5 +1,6 @@
 """The rotary ops against a float64 rotation by the float32 angles."""
 
+import itertools
 import math
 
 import pytest
@@ -77,6 +78,19 @@ def test_every_layout_in_any_memory(device, name, dtype, n, data):
     assert_rounded(k, expected[1])
     assert_rounded(qkv[:, : sum(heads)], torch.cat(expected, dim=1))
     assert_same_bits(qkv[:, sum(heads) :], v)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("heads", [(1, 1), (29, 4)])
+def test_each_size_at_which_a_gpu_shares_out_the_work_anew(device, name, heads):
+    rope = Rotary(**LAYOUTS[name], device=device)
+    weights = [torch.rand(rope.head_size).to(device, torch.bfloat16) + 0.5 for _ in "qk"]
+    for n, norms in itertools.product([32, 33, 129], [weights, [None, None]]):
+        positions, q, k = inputs(rope, device, torch.bfloat16, n, heads)
+        expected = [reference(rope, positions, x, norm, 0.01) for x, norm in zip((q, k), norms, strict=True)]
+        rope.rotate_(positions, q, k, *norms, eps=0.01)
+        assert_rounded(q, expected[0])
+        assert_rounded(k, expected[1])
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3])

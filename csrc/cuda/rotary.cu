@@ -14,6 +14,9 @@ constexpr int kThreads = 128;
 constexpr int kHeadsPerThread = 2;
 // Up to this many tokens, more threads with a head each finish sooner.
 constexpr uint32_t kFewTokens = 128;
+// Up to this many, a norm finishes sooner with warps to spare.
+constexpr uint32_t kVeryFewTokens = 32;
+constexpr int kSpareWarps = 2;
 // An output of this size cannot stay in L2.
 constexpr int64_t kStreamingBytes = 32 << 20;
 
@@ -34,9 +37,12 @@ struct Token {
       : batch(r.num_batches == 1 ? 0 : blockIdx.x / r.num_tokens), index(blockIdx.x - batch * r.num_tokens) {}
 };
 
+// The first warps do it, or the last. A barrier must follow.
+template <bool kLastWarps = false>
 __device__ __forceinline__ void fill_angles(const Rotation& r, Token token, Angles angles) {
   const int lane = threadIdx.x % kWarp, count = r.num_pairs << r.two_angles;
-  for (int first = threadIdx.x - lane; first < count; first += blockDim.x) {
+  const int start = kLastWarps ? blockDim.x - kWarp - (threadIdx.x - lane) : threadIdx.x - lane;
+  for (int first = start; first < count; first += blockDim.x) {
     const int i = min(first + lane, count - 1), member = i >= r.num_pairs, pair = i - member * r.num_pairs;
     const int32_t axis = r.axis(member, pair);
     const float frequency = r.frequency(pair);
@@ -49,7 +55,6 @@ __device__ __forceinline__ void fill_angles(const Rotation& r, Token token, Angl
       angles.sin(r.sine_row(member))[pair] = turn.sin * r.sine_scale();
     }
   }
-  __syncthreads();
 }
 
 __device__ __forceinline__ float sum_over(int num_lanes, float value) {
@@ -66,15 +71,25 @@ __device__ __forceinline__ void load_floats(const float* from, float* to) {
   for (int i = 0; i < kCount; i += 4) widen<float>(*reinterpret_cast<const uint4*>(from + i), to + i);
 }
 
+// One over the root mean square of a head, of which each of `num_lanes` holds two vectors.
+template <typename T>
+__device__ __forceinline__ float norm_factor(const Rotation& r, const uint4* vectors, int num_lanes) {
+  float x[2 * kPerVector<T>], squares = 0;
+  widen<T>(vectors[0], x), widen<T>(vectors[1], x + kPerVector<T>);
+#pragma unroll
+  for (const float value : x) squares += value * value;
+  return rsqrtf(__fdividef(sum_over(num_lanes, squares), r.head_dim) + r.eps);
+}
+
 struct Plan {
   int32_t lane_bits;
   int32_t heads_per_thread;
   bool streaming;
 };
 
-// Copies the norm weights of q, then of k, to shared memory. The last threads do it, as the first have angles to find.
-__device__ __forceinline__ void stage_norms(const Rotation& r, int num_vectors, uint4* staged) {
-  for (int i = blockDim.x - 1 - threadIdx.x; i < 2 * num_vectors; i += blockDim.x) {
+// Copies the norm weights of q, then of k, to shared memory. `thread` counts from the end that finds no angles.
+__device__ __forceinline__ void stage_norms(const Rotation& r, int thread, int num_vectors, uint4* staged) {
+  for (int i = thread; i < 2 * num_vectors; i += blockDim.x) {
     const char* weights = i < num_vectors ? r.q.norm : r.k.norm;
     if (weights) staged[i] = reinterpret_cast<const uint4*>(weights)[i < num_vectors ? i : i - num_vectors];
   }
@@ -82,7 +97,8 @@ __device__ __forceinline__ void stage_norms(const Rotation& r, int num_vectors, 
 
 // The usual case: everything is whole, aligned 16-byte vectors. 2^lane_bits lanes share a head, two vectors
 // each. The first of them hold the pairs; the others, if there is work on them, the channels that do not turn.
-template <typename T, bool kNorm, bool kReadsAdjacent, bool kWritesAdjacent>
+// With kSpare, the last warps have no heads: they find the angles while the others work out the norm.
+template <typename T, bool kNorm, bool kSpare, bool kReadsAdjacent, bool kWritesAdjacent>
 __global__ void __launch_bounds__(kThreads, 8) vector_kernel(const Plan plan, const __grid_constant__ Rotation r) {
   constexpr int V = kPerVector<T>;
   extern __shared__ __align__(16) float shared[];
@@ -101,20 +117,22 @@ __global__ void __launch_bounds__(kThreads, 8) vector_kernel(const Plan plan, co
     to[v] = !turns ? other : kWritesAdjacent ? adjacent : halves;
   }
 
-  const int heads_per_pass = blockDim.x >> lane_bits;
+  constexpr int kHeads = kSpare ? 1 : kHeadsPerThread;
+  const int head_threads = blockDim.x - kSpare * kSpareWarps * kWarp, heads_per_pass = head_threads >> lane_bits;
+  const bool has_heads = !kSpare || threadIdx.x < head_threads;
   const int first_head = blockIdx.y * plan.heads_per_thread * heads_per_pass + (threadIdx.x >> lane_bits);
-  uint4 vectors[kHeadsPerThread][2] = {};
-  uint4* outputs[kHeadsPerThread];
+  uint4 vectors[kHeads][2] = {};
+  uint4* outputs[kHeads];
   wait_for_inputs();
 #pragma unroll
-  for (int h = 0; h < kHeadsPerThread; ++h) {
+  for (int h = 0; h < kHeads; ++h) {
     if (h > 0 && h >= plan.heads_per_thread) break;
     const int n = first_head + h * heads_per_pass;
     const bool is_q = n < r.q.num_heads;
     const Operand& operand = is_q ? r.q : r.k;
     const int head = is_q ? n : n - r.q.num_heads;
     const auto* input = reinterpret_cast<const uint4*>(operand.in.head(token.batch, token.index, head));
-    const bool exists = head < operand.num_heads;
+    const bool exists = has_heads && head < operand.num_heads;
     outputs[h] = exists ? reinterpret_cast<uint4*>(operand.out.head(token.batch, token.index, head)) : nullptr;
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
@@ -123,20 +141,20 @@ __global__ void __launch_bounds__(kThreads, 8) vector_kernel(const Plan plan, co
   }
   const Angles angles{shared, r.num_pairs};
   auto* norms = reinterpret_cast<uint4*>(shared + 4 * r.num_pairs);
-  if constexpr (kNorm) stage_norms(r, num_vectors, norms);
-  fill_angles(r, token, angles);  // its barrier also keeps every store behind every load
+  if constexpr (kNorm) stage_norms(r, kSpare ? threadIdx.x : blockDim.x - 1 - threadIdx.x, num_vectors, norms);
+  fill_angles<kSpare>(r, token, angles);
+  const float early_factor = kSpare && has_heads ? norm_factor<T>(r, vectors[0], 1 << lane_bits) : 0;
+  __syncthreads();  // also keeps every store behind every load
+  if (!has_heads) return;
 
 #pragma unroll
-  for (int h = 0; h < kHeadsPerThread; ++h) {
+  for (int h = 0; h < kHeads; ++h) {
     if (h > 0 && h >= plan.heads_per_thread) break;
     float x[2 * V];
     widen<T>(vectors[h][0], x), widen<T>(vectors[h][1], x + V);
     bool changed = turns;
     if constexpr (kNorm) {
-      float squares = 0;
-#pragma unroll
-      for (const float value : x) squares += value * value;
-      const float factor = rsqrtf(__fdividef(sum_over(1 << lane_bits, squares), r.head_dim) + r.eps);
+      const float factor = kSpare ? early_factor : norm_factor<T>(r, vectors[h], 1 << lane_bits);
       const bool is_q = first_head + h * heads_per_pass < r.q.num_heads;
       const bool normed = (is_q ? r.q.norm : r.k.norm) != nullptr;
       changed |= normed;
@@ -192,6 +210,7 @@ __global__ void __launch_bounds__(kThreads) element_kernel(const __grid_constant
   float* x = shared + 4 * r.num_pairs + warp * r.head_dim;
   wait_for_inputs();
   fill_angles(r, token, angles);
+  __syncthreads();
 
   for (int n = warp; n < r.q.num_heads + r.k.num_heads; n += kThreads / kWarp) {
     const Operand& operand = n < r.q.num_heads ? r.q : r.k;
@@ -248,15 +267,19 @@ cudaError_t launch(const Rotation& r, cudaStream_t stream) {
   const Plan plan{std::countr_zero(lanes), num_tokens <= kFewTokens ? 1 : kHeadsPerThread,
                   int64_t{num_tokens} * num_heads * head_bytes >= kStreamingBytes};
   const size_t shared_bytes = angle_bytes + (norm ? 2 * head_bytes : 0);
+  const int spare_warps = norm && num_tokens <= kVeryFewTokens ? kSpareWarps : 0;
   const int64_t warps = ceil_div(ceil_div(num_heads, plan.heads_per_thread) * lanes, kWarp);
-  const uint32_t groups = ceil_div(warps, kThreads / kWarp), threads = ceil_div(warps, groups) * kWarp;
-  return with_flag(norm, [&](auto with_norm) {
-    return with_flag(r.reads_adjacent, [&](auto reads) {
-      return with_flag(r.writes_adjacent, [&](auto writes) {
-        constexpr auto kernel =
-            vector_kernel<T, decltype(with_norm)::value, decltype(reads)::value, decltype(writes)::value>;
+  const uint32_t groups = ceil_div(warps, kThreads / kWarp - spare_warps);
+  const uint32_t threads = (ceil_div(warps, groups) + spare_warps) * kWarp;
+  return with_flag(r.reads_adjacent, [&](auto reads) {
+    return with_flag(r.writes_adjacent, [&](auto writes) {
+      constexpr bool kReads = decltype(reads)::value, kWrites = decltype(writes)::value;
+      const auto run = [&]<auto kernel>() {
         return launch_overlapped<kernel>({num_tokens, groups}, threads, shared_bytes, stream, plan, r);
-      });
+      };
+      if (spare_warps) return run.template operator()<vector_kernel<T, true, true, kReads, kWrites>>();
+      if (norm) return run.template operator()<vector_kernel<T, true, false, kReads, kWrites>>();
+      return run.template operator()<vector_kernel<T, false, false, kReads, kWrites>>();
     });
   });
 }

@@ -26,7 +26,7 @@ template <bool kTrusting>
 constexpr int kBlockSize = kTrusting ? kWarp + kThreads : kThreads;
 
 template <Op op, typename T, bool kScaled, bool kTrusting>
-__global__ void __launch_bounds__(kBlockSize<kTrusting>, kTrusting ? 4 : 10)
+__global__ void __launch_bounds__(kBlockSize<kTrusting>, kTrusting ? 4 : 12)
     step_kernel(const Plan plan, const __grid_constant__ Step step) {
   wait_for_inputs();
   if (blockIdx.x >= plan.first_row_block) {

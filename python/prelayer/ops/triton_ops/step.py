@@ -13,7 +13,7 @@ from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_BYTES = 8192
-_NARROW_BYTES = 2048  # rows up to this size share a program
+_NARROW_BYTES, _NARROW_TOKENS = 2048, 16  # rows up to this size share a program, this many at a time
 _NO_LOOKUP = (0,) * 10 + (1.0,)
 _NO_DENSE = (0,) * 7
 
@@ -130,7 +130,7 @@ def _launch(
         require_ours("row_table", table)
         hidden, size = embeds.size(1), embeds.element_size()
         copies = *_typed(embeds), hidden, table.data_ptr(), int(_has_vector_rows(embeds) and _has_vector_rows(weight))
-        tokens = _TILE_BYTES // _NARROW_BYTES if hidden * size <= _NARROW_BYTES else 1
+        tokens = _NARROW_TOKENS if hidden * size <= _NARROW_BYTES else 1
         tile = {"DTYPE": FLOAT_TYPES[embeds.dtype], "TOKENS": tokens, "WIDTH": _TILE_BYTES // tokens // size}
         programs += triton.cdiv(num_tokens, tokens)
     ragged = *_typed(batch[0]), *_typed(batch[1]), *_typed(batch[2]), num_reqs, num_tokens, num_slots, int(per_token)

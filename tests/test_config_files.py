@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 from config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, without
+from prelayer import Rotary
 from prelayer.cli.requests_file import read_requests
 from prelayer.config import load_config, read_config
 
@@ -160,3 +161,12 @@ def test_a_mistyped_request_fails_alone(tmp_path, text, words):
 def test_indented_json_gets_one_message(tmp_path, value):
     with pytest.raises(ValueError, match="requests.jsonl.*on one line"):
         requests(tmp_path, json.dumps(value, indent=2))
+
+
+def test_whole_numbers_written_with_a_point(tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "qwen2_vl", "hidden_size": 64.0, "num_attention_heads": 4.0, "max_position_embeddings": 99.0,'
+        ' "rope_scaling": {"type": "mrope", "mrope_section": [2.0, 3.0, 3.0]}}'
+    )
+    rope = Rotary.from_config(tmp_path)
+    assert (rope.head_size, rope.axes.tolist()) == (16, [[0, 0, 1, 1, 1, 2, 2, 2]])

@@ -41,9 +41,13 @@ void write_row(const Step& step, int32_t token, RowSource source) {
 
 template <Op op>
 void run_tokens(const Step& step, int32_t begin, int32_t end) {
+  // The offsets have been validated, so one search finds the first token's request and the others follow it.
+  const Batch& batch = step.batch;
+  int32_t next = last_at_most(batch.num_reqs, begin, [&batch](int32_t b) { return batch.query_start_loc[b]; });
   Request request;
   for (int32_t token = begin; token < end; ++token) {
-    if (!request.covers(token)) request = step.batch.owner(token);
+    while (!request.covers(token) && next < batch.num_reqs) request = batch[next++];
+    if (!request.covers(token)) request = {};
     const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
     if constexpr (op != Op::kOverlayEmbeds) write_position<op>(step, request, token, id);
     if constexpr (writes_rows(op)) {

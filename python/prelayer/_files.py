@@ -92,6 +92,11 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
+def without_point(value: Any) -> Any:
+    """JSON has one kind of number, and some writers spell 4096 as 4096.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def misspelt(word: str | None, known: Iterable[str]) -> str | None:
     """The known word that `word` differs from only in case, character width, outer spaces or a final period."""
     if word is None or word in (known := list(known)):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from prelayer._checks import show, whole
-from prelayer._files import misspelt, parse_object, read_text
+from prelayer._files import misspelt, parse_object, read_text, without_point
 from prelayer._text import shortened
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.schema import PromptAdapterRequest
@@ -94,13 +94,8 @@ def _is_indented_json(content: str) -> bool:
     return True
 
 
-def _without_point(value: Any) -> Any:
-    """Table tools write 12 as 12.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
-    request = {name: _without_point(value) if name == "task_id" else value for name, value in request.items()}
+    request = {name: without_point(value) if name == "task_id" else value for name, value in request.items()}
     for name, value in request.items():
         if name not in _FIELDS:
             raise ValueError(f"unknown field {show(name)}; the fields are {', '.join(_FIELDS)}")
@@ -119,7 +114,7 @@ def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
         if role := misspelt(message["role"], _ROLES):
             raise ValueError(f"messages[{i}] has role {show(message['role'])}; write {role!r}")
     if ids := fields.get("prompt_token_ids"):
-        fields["prompt_token_ids"] = [whole(f"prompt_token_ids[{i}]", _without_point(x)) for i, x in enumerate(ids)]
+        fields["prompt_token_ids"] = [whole(f"prompt_token_ids[{i}]", without_point(x)) for i, x in enumerate(ids)]
     return fields
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -39,8 +40,8 @@ class _Guarded:
 @contextlib.contextmanager
 def guarded_output() -> Iterator[None]:
     """Covers argparse, warnings and other libraries' logs too, which all quote what they were given."""
-    stdout: Any = _Guarded(sys.stdout, has_progress=False)
-    stderr: Any = _Guarded(sys.stderr, has_progress=True)
+    stdout: Any = _Guarded(sys.stdout or io.StringIO(), has_progress=False)  # None if it was closed
+    stderr: Any = _Guarded(sys.stderr or io.StringIO(), has_progress=True)
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
         yield
 

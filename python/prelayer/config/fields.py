@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from prelayer._checks import show, whole
-from prelayer._files import MAX_DEPTH
+from prelayer._files import MAX_DEPTH, without_point
 
 # How transformers writes the floats that JSON lacks: {"__float__": "Infinity"}.
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
@@ -124,8 +124,7 @@ class HFConfig(MutableMapping[str, Any]):
     def get_int(self, name: str, low: int = 1) -> int | None:
         if (value := self.get(name)) is None:
             return None
-        # JSON has one kind of number, and some writers spell 4096 as 4096.0.
-        number = int(value) if isinstance(value, float) and value.is_integer() else whole(self.label(name), value)
+        number = whole(self.label(name), without_point(value))
         if number < low:
             raise ValueError(f"{self.label(name)} must be at least {low}, got {show(value)}")
         if number > _MAX_INT:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import bounded, positive, show
+from prelayer._files import without_point
+from prelayer._text import shortened
 from prelayer.config.rotary_families import DEFAULT_SCALINGS, FAMILIES, SCALING_ALIASES, Family
 from prelayer.config.rotary_spec import RotarySpec
 
@@ -71,7 +73,9 @@ class RotaryConfig:
                 f"channels: pass its sizes to Rotary(...). Known: {', '.join(sorted(FAMILIES))}"
             )
         if self.layer_types and layer_type not in self.layer_types:
-            raise ValueError(f"layer_type must be one of {', '.join(self.layer_types)}, got {show(layer_type)}")
+            raise ValueError(
+                f"layer_type must be one of {shortened(', '.join(self.layer_types))}, got {show(layer_type)}"
+            )
         family, settings = self.family, self._settings(layer_type)
         head_size, rotary_dim = self._sizes(family, settings)
         sections = self._sections(settings)
@@ -87,7 +91,7 @@ class RotaryConfig:
         return RotarySpec(
             head_size,
             rotary_dim,
-            self._text.get("max_position_embeddings", family.max_position_embeddings),
+            without_point(self._text.get("max_position_embeddings", family.max_position_embeddings)),
             settings.get("rope_theta", family.rope_theta),
             settings,
             family.pairing,
@@ -129,11 +133,12 @@ class RotaryConfig:
 
     def _sections(self, settings: Fields) -> Any:
         default = self.family.mrope_section if self.family else None
-        return settings.get("mrope_section", settings.get("xdrope_section", default))
+        sections = settings.get("mrope_section", settings.get("xdrope_section", default))
+        return list(map(without_point, sections)) if isinstance(sections, list) else sections
 
     def _sizes(self, family: Family, settings: Fields) -> tuple[int, int]:
         def size(name: str, default: int, low: int = 1) -> int:
-            return bounded(name, self._text.get(name, default), low)
+            return bounded(name, without_point(self._text.get(name, default)), low)
 
         if self.model_type == "hy_v4_vl":
             rotary_dim = size("qk_rope_head_dim", 64)

@@ -36,6 +36,9 @@ class RotarySpec:
         positive("base (rope_theta)", self.base)
         if not isinstance(self.rope_scaling, Mapping | None):
             raise TypeError(f"rope_scaling must be a dict or None, got {show(self.rope_scaling)}")
+        name = "original_max_position_embeddings"
+        if (trained := (self.rope_scaling or {}).get(name)) is not None and positive(name, trained) < 1:
+            raise ValueError(f"{name} must be at least 1, got {trained}")
         for name, known in (("pairing", PAIRINGS), ("section_layout", SECTION_LAYOUTS)):
             if getattr(self, name) not in tuple(known):
                 raise ValueError(f"{name} must be one of {', '.join(known)}, got {show(getattr(self, name))}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import bounded, positive, show
-from prelayer._files import misspelt
+from prelayer._files import misspelt, without_point
 from prelayer.config.reader import read_config
 from prelayer.positions.families import known_families
 from prelayer.positions.family import Family
@@ -58,7 +58,9 @@ class Model:
 
     def size(self, name: str) -> int:
         value = self.get(name)
-        return value if type(value) is int and 0 < value < 2**31 else bounded(f"config's {name}", _as_int(value), 1)
+        return (
+            value if type(value) is int and 0 < value < 2**31 else bounded(f"config's {name}", without_point(value), 1)
+        )
 
     def number(self, name: str) -> float:
         value = self.get(name)
@@ -72,7 +74,7 @@ class Model:
             value = self.fields.get(name.removesuffix("_id") + "_index")
         if value is None:
             value = self.family.defaults.get(name)
-        return None if value is None else bounded(f"config's {name}", _as_int(value), -(2**63), 2**63 - 1)
+        return None if value is None else bounded(f"config's {name}", without_point(value), -(2**63), 2**63 - 1)
 
     def audio_tokens(self, num_frames: int) -> int:
         """How many tokens that many mel frames become."""
@@ -118,11 +120,6 @@ def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain
     elif has_media and (meant := misspelt(model_type, _FAMILIES)):
         raise ValueError(f"config's model_type is {show(model_type)}, which is not read as {meant!r}")
     return None
-
-
-def _as_int(value: Any) -> Any:
-    """JSON has one kind of number, and some writers spell 2 as 2.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _section(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:

@@ -49,7 +49,7 @@ def checked_recipe(rule: Any, items: Any, num_dims: int, num_tokens: int) -> tup
 
 
 def _is_sound(item: Item) -> bool:
-    if not all(0 <= number < math.inf for number in item[1:]):  # type: ignore[operator]
+    if not all(0 <= number < math.inf for number in item[1:]):
         return False
     grid = item.frames, item.height, item.width
     return all(grid) or (item.kind == "audio" and item.audio > 0 and not any(grid))

@@ -8,7 +8,7 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 SANITIZE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,bad_input direct fuzz_lists layout merge_embeds positions* \
 	rotary step_properties stress_*))
 
-.PHONY: demo test stress sanitize lint format bench clean
+.PHONY: demo test stress sanitize lint format bench dist check-dist clean
 
 demo: $(INSTALLED)
 	$(BIN)/prelayer generate
@@ -43,8 +43,16 @@ format: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
+# Without isolation, which would hide torch's headers.
+dist: $(INSTALLED)
+	rm -rf dist
+	PRELAYER_CUDA=1 $(BIN)/python -m build --no-isolation
+
+check-dist: dist
+	sh scripts/check_packages.sh $(BIN)/python
+
 clean:
-	rm -rf .venv build python/*.egg-info python/prelayer/*.so
+	rm -rf .venv build dist python/*.egg-info python/prelayer/*.so
 
 $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	sh scripts/make_venv.sh $(PYTHON)

@@ -76,8 +76,8 @@ WORKS: dict[str, tuple[Callable[[torch.device, int], Call], int, str]] = {
 
 def run(device: torch.device) -> Iterator[Figure]:
     for work, (make, size, unit) in WORKS.items():
-        sizes = {f"{count} {unit}s": count for count in (size // FACTOR, size)}
+        sizes = {"a sixteenth": size // FACTOR, "full size": size}
         contenders = {name: make(device, count) for name, count in sizes.items()}
-        for figure in race(work, "eager", contenders, device.type == "cuda"):
+        for figure in race(f"{work}, {size} {unit}s", "eager", contenders, device.type == "cuda"):
             scale = 1000 / sizes[figure.contender]
             yield figure._replace(median=figure.median * scale, spread=figure.spread * scale, unit=f"ns/{unit}")

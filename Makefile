@@ -41,6 +41,7 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks
 
 # Without isolation, which would hide torch's headers.

@@ -15,7 +15,7 @@ def plot(path: str, title: str, positions: Tensor, names: list[str], kinds: list
         from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
         from matplotlib.patches import Patch  # type: ignore[import-not-found, unused-ignore]
     except ImportError as error:
-        raise ImportError(f"--plot needs matplotlib: pip install 'prelayer[plot]' ({error})") from error
+        raise ImportError(f"--plot needs matplotlib: pip install matplotlib ({error})") from error
 
     figure = Figure(figsize=(9, 1 + 1.5 * len(names)), dpi=110, layout="constrained")
     panels = figure.subplots(len(names), sharex=True, sharey=True, squeeze=False)[:, 0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prelayer import Rotary
+from prelayer import Rotary, merge_embeds
 from strategies import arranged, styles
 from support import DTYPES, assert_same_bits
 
@@ -227,6 +227,7 @@ def test_in_place_rotation_and_autograd(device):
         (lambda p, q, k: (p, q, k, None, k[0, 0, :64]), r"k_norm.*\[128\].*\[64\]"),
         (lambda p, q, k: (p, q, None, None, k[0, 0]), "k_norm is given"),
         (lambda p, q, k: (p, q, k, k[0, 0], None, -1.0), "eps.*-1"),
+        (lambda p, q, k: (p, q, k, k[0, 0], None, None), "eps must be a number, got None"),
     ],
 )
 def test_bad_arguments_change_nothing(device, change, words):
@@ -254,3 +255,37 @@ def test_an_axis_that_positions_lacks(device, axis):
             rope(positions, q)
     else:
         assert rope(positions, q)[0][0, 0].isnan().nonzero().flatten().tolist() == [9, 73]
+
+
+def test_arguments_of_the_wrong_type_are_named(device):
+    rope, positions, qkv = Rotary(8, device=device), torch.zeros(1, device=device), torch.zeros(1, 24, device=device)
+    with pytest.raises(TypeError, match=r"num_kv_heads must be an integer, got 1\.0"):
+        rope.rotate_qkv_(positions, qkv, 1, 1.0)
+    with torch.no_grad(), pytest.raises(TypeError, match="q_norm must be a tensor, got RMSNorm"):
+        rope.rotate_(positions, qkv, q_norm=torch.nn.RMSNorm(8))
+    with pytest.raises(ValueError, match=r"device.*'gpu'"):
+        Rotary(8, device="gpu")
+
+
+@pytest.mark.parametrize("positions_shape", [(3,), (3, 3)])
+def test_a_flat_batch_of_as_many_sequences_as_tokens_turns_the_tail_of_every_head(device, positions_shape):
+    rope = Rotary(16, 4, rotates_tail=True, device=device)
+    positions, q = torch.randint(1, 99, positions_shape, device=device), torch.randn(3, 3, 32, device=device)
+    expected = reference(rope, positions.expand(3, 3).reshape(1, 9), q.view(9, 2, 16))
+    assert_rounded(rope(positions, q)[0], expected.view(q.shape))
+
+
+def test_a_refused_slice_of_k_leaves_q_alone(device):
+    rope = Rotary(16, 4, rotates_tail=True, device=device)
+    positions, q, k = inputs(rope, device)
+    before = q.clone()
+    with pytest.raises(ValueError, match=r"k.*expanded"):
+        rope.rotate_(positions, q, k[:, :1, -4:].expand(-1, 3, -1))
+    assert_same_bits(q, before)
+
+
+def test_a_forward_mode_derivative_is_refused_and_never_zero(device):
+    rope, x, index = Rotary(8, device=device), torch.ones(1, 8, device=device), torch.zeros(1, device=device).long()
+    for function, name in ((lambda k: rope(index, x, k)[1], "k"), (lambda rows: merge_embeds(x, rows, index), "rows")):
+        with pytest.raises(ValueError, match=f"{name} has a forward-mode tangent"):
+            torch.func.jvp(function, (x.clone(),), (x.clone(),))

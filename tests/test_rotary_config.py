@@ -176,3 +176,24 @@ def test_ntk_scaling(fields):
 def test_bad_configs(model_type, fields, words):
     with pytest.raises((TypeError, ValueError), match=words):
         Rotary.from_config({"model_type": model_type, **SIZES, **fields})
+
+
+def test_a_scaling_that_holds_another_base_is_refused():
+    scaling = transformers.AutoConfig.for_model("olmo", rope_theta=5e5).rope_parameters
+    with pytest.raises(ValueError, match=r"rope_theta 500000.0, but base is 10000.0"):
+        Rotary(128, rope_scaling=scaling)
+    assert_same(Rotary(128, base=5e5, rope_scaling=scaling), Rotary(128, base=5e5))
+
+
+def test_from_pretrained_keeps_the_frequencies_and_axes(tmp_path):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.Qwen2VLTextConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.projection, self.rope = torch.nn.Linear(1, 1), Rotary.from_config(config)
+            self.post_init()
+
+    model = Model(Model.config_class())
+    model.save_pretrained(tmp_path)
+    assert_same(Model.from_pretrained(tmp_path).rope, model.rope)

@@ -8,6 +8,7 @@ from torch import Tensor
 from prelayer._checks import show
 from prelayer.ops import loading  # noqa: F401  (defines the namespace)
 from prelayer.ops.fake_checks import check_indices, check_rank
+from prelayer.ops.tangents import refuse_tangents
 
 _NAME = "prelayer::merge_embeds"
 
@@ -21,6 +22,7 @@ def merge_embeds(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     for name, value in (("embeds", embeds), ("rows", rows), ("index", index)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
+    refuse_tangents(embeds=embeds, rows=rows)
     merged: Tensor = torch.ops.prelayer.merge_embeds.default(embeds, rows, index)
     return merged
 

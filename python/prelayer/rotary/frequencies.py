@@ -138,6 +138,9 @@ def scaled_frequencies(spec: RotarySpec, max_model_len: int | None) -> tuple[Ten
     formula = _SCALINGS.get(SCALING_ALIASES.get(str(scaling.kind), str(scaling.kind)))
     if formula is None:
         raise ValueError(f"rope_type must be one of {', '.join(_SCALINGS)}, got {show(scaling.kind)}")
+    if scaling.fields.get("rope_theta", spec.base) != spec.base:  # transformers 5 keeps it there
+        theta = show(scaling.fields["rope_theta"])
+        raise ValueError(f"rope_scaling has rope_theta {theta}, but base is {spec.base}: pass base={theta}")
     problem = f"base (rope_theta) {spec.base} and scaling {show(scaling.fields)} give no finite frequencies"
     try:
         frequencies, scale = formula(scaling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from prelayer.config.reader import read_config
 from prelayer.config.rotary import RotaryConfig
 from prelayer.config.rotary_spec import PAIRINGS, RotarySpec
 from prelayer.ops.direct import fastest
+from prelayer.ops.tangents import refuse_tangents
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
 
@@ -70,8 +72,9 @@ class Rotary(nn.Module):
         self.head_size, self.rotary_dim, self.num_dims = int(head_size), int(rotary_dim), spec.num_dims
         self.pairing, self.rotates_tail = pairing, rotates_tail
         self._adjacent = PAIRINGS[pairing]
-        self._values = frequencies.tolist(), spec.axes()
-        self._make_buffers(device)
+        self._values = {"inv_freq": (frequencies.tolist(), torch.float32), "axes": (spec.axes(), torch.int32)}
+        for name in self._values:
+            self._make_buffer(name, _checked_device(device))
 
     @classmethod
     def from_config(
@@ -92,6 +95,7 @@ class Rotary(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """New tensors, differentiable in q and k."""
         positions, layout = self._arguments(positions, q, k, heads_first)
+        refuse_tangents(q=q, k=k)
         if self._widths_differ(q, k):
             return self(positions, q, heads_first=layout[-1])[0], self(positions, k, heads_first=layout[-1])[0]
         q, k_out = _apply_rope(positions, q, k, *layout)
@@ -112,14 +116,14 @@ class Rotary(nn.Module):
         positions, layout = self._arguments(positions, q, k, heads_first)
         if torch.is_grad_enabled():
             _refuse_gradients(q=q, k=k, q_norm=q_norm, k_norm=k_norm)
-        if k is not None and self._widths_differ(q, k):
-            k_layout = self._arguments(positions, k, None, layout[-1])[1]
-            rotated = k.clone()  # so that a refusal of either leaves both as they were
-            _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps)
-            _apply_rope_(positions, q, None, *layout, q_norm, None, eps)
-            k.copy_(rotated)
-        else:
-            _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps)
+        try:
+            if k is not None and self._widths_differ(q, k):
+                self._rotate_apart_(positions, q, k, q_norm, k_norm, eps, layout)
+            else:
+                _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps)
+        except RuntimeError:
+            _check_types(q_norm, k_norm, eps)
+            raise
 
     def rotate_qkv_(
         self,
@@ -137,7 +141,11 @@ class Rotary(nn.Module):
         positions, layout = self._arguments(positions, qkv, None, heads_first)
         if torch.is_grad_enabled():
             _refuse_gradients(qkv=qkv, q_norm=q_norm, k_norm=k_norm)
-        _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps)
+        try:
+            _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps)
+        except RuntimeError:
+            _check_types(q_norm, k_norm, eps, num_heads=num_heads, num_kv_heads=num_kv_heads)
+            raise
 
     def extra_repr(self) -> str:
         return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, num_dims={self.num_dims}, {self.pairing}"
@@ -147,9 +155,7 @@ class Rotary(nn.Module):
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Positions, and the ops' arguments from `frequencies` to `heads_first`."""
         width, offset = self.head_size, 0
-        positions, heads_first = line_up(
-            positions, q, k, heads_first, self.num_dims, None if self.rotates_tail else width
-        )
+        positions, heads_first = line_up(positions, q, k, heads_first, self.num_dims, width, self.rotates_tail)
         if self.rotates_tail and q.dim():
             if q.dim() > max(positions.dim(), 2) or q.size(-1) == self.rotary_dim:  # not a row of several heads
                 width = q.size(-1)
@@ -165,22 +171,66 @@ class Rotary(nn.Module):
             heads_first,
         )
 
+    def _rotate_apart_(
+        self,
+        positions: Tensor,
+        q: Tensor,
+        k: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        eps: float,
+        layout: tuple[Any, ...],
+    ) -> None:
+        """Two launches. A refusal of either leaves both tensors as they were."""
+        if k.numel() and any(size > 1 and stride == 0 for size, stride in zip(k.shape, k.stride(), strict=True)):
+            raise ValueError(f"k is written to, so it cannot be an expanded view; got shape {list(k.shape)}")
+        k_layout = self._arguments(positions, k, None, layout[-1])[1]
+        rotated = k.clone()
+        _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps)
+        _apply_rope_(positions, q, None, *layout, q_norm, None, eps)
+        k.copy_(rotated)
+
     def _widths_differ(self, q: Tensor, k: Tensor | None) -> bool:
         """In latent attention, q has whole heads and k only the channels that turn."""
         return self.rotates_tail and k is not None and q.shape[-1:] != k.shape[-1:]
 
-    def _make_buffers(self, device: Any) -> None:
-        frequencies, axes = self._values
-        with torch.inference_mode(False):  # the backward pass saves them
-            self.register_buffer("inv_freq", torch.tensor(frequencies, dtype=torch.float32, device=device), False)
-            self.register_buffer("axes", torch.tensor(axes, dtype=torch.int32, device=device), False)
+    def _make_buffer(self, name: str, device: torch.device | None) -> None:
+        values, dtype = self._values[name]
+        with torch.inference_mode(False):  # the backward pass saves it
+            self.register_buffer(name, torch.tensor(values, dtype=dtype, device=device), persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """transformers' from_pretrained builds a model on the meta device, then gives its buffers empty memory."""
+        if name in ("inv_freq", "axes") and getattr(self, name).is_meta and type(value) is Tensor:
+            self._make_buffer(name, value.device)
+        else:
+            super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
         """Follows a move, to_empty included, and ignores a cast: bfloat16 frequencies would ruin every angle."""
         moved = fn(self.axes)
         if moved is not self.axes:
-            self._make_buffers(moved.device)
+            for name in self._values:
+                self._make_buffer(name, moved.device)
         return self
+
+
+def _checked_device(device: Any) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must name a device, got {show(device)}") from error
+
+
+def _check_types(q_norm: Any, k_norm: Any, eps: Any, **counts: Any) -> None:
+    """Names an argument that torch could not convert, which it reports as a RuntimeError."""
+    for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
+        if not isinstance(norm, Tensor | None):
+            raise TypeError(f"{name} must be a tensor, got {show(norm)}") from None
+    if not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps must be a number, got {show(eps)}") from None
+    for name, count in counts.items():
+        bounded(name, count, 0)
 
 
 def _refuse_gradients(**tensors: Any) -> None:

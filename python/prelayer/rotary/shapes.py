@@ -6,14 +6,20 @@ from prelayer._checks import show
 
 
 def line_up(
-    positions: Tensor, q: Tensor, k: Tensor | None, heads_first: bool | None, num_dims: int, head_size: int | None
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    heads_first: bool | None,
+    num_dims: int,
+    head_size: int,
+    any_width: bool,
 ) -> tuple[Tensor, bool]:
-    """`positions` as the ops take them, and whether heads come before tokens. Any head fits a `head_size` of None."""
+    """`positions` as the ops take them, and whether heads come before tokens. `any_width` frees a head's size."""
     for name, value in (("positions", positions), ("q", q), ("k", q if k is None else k)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
     rank = positions.dim()
-    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_batch_of_flat_heads(positions, q, head_size)):
+    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_flat_batch(positions, q, head_size, any_width)):
         if rank == 1:
             positions = positions[None, None]
         elif rank == 2:  # [batch, n] as in transformers, unless only [dims, n] fits
@@ -26,13 +32,14 @@ def line_up(
     return positions, bool(heads_first)
 
 
-def _is_batch_of_flat_heads(positions: Tensor, q: Tensor, head_size: int | None) -> bool:
+def _is_flat_batch(positions: Tensor, q: Tensor, head_size: int, any_width: bool) -> bool:
     """[batch, n, heads * head_dim], and not [n, heads, head_dim]."""
     if positions.dim() not in (1, 2):
         return True
-    if (head_size is None or q.size(2) == head_size) and positions.size(-1) == q.size(0):
+    is_one_head = q.size(2) == head_size or (any_width and q.size(2) % head_size != 0)
+    if is_one_head and positions.size(-1) == q.size(0):
         return False
-    return positions.size(-1) == q.size(1) and (positions.dim() == 2 or q.size(2) != head_size)
+    return positions.size(-1) == q.size(1) and (positions.dim() == 2 or any_width or not is_one_head)
 
 
 def _has_heads_first(num_tokens: int, q: Tensor, k: Tensor | None) -> bool:

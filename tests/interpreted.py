@@ -105,7 +105,7 @@ def test_a_foreign_table_is_not_followed():
     backend.KNOWN_TABLES.clear()
     with pytest.raises(ValueError, match="row_table was not made by a state object of this process"):
         case.state.prepare(*case.arguments)
-    backend.announce(case.state.row_table)
+    backend.KNOWN_TABLES.add(case.state.row_table.data_ptr())
     assert not case.state.prepare(*case.arguments)[0].any()
     with pytest.raises(BatchError, match="another process"):
         case.state.check()

@@ -23,6 +23,7 @@ ROWS = torch.ones(3, 8)
         ({"max_num_tokens": "8"}, TypeError, "max_num_tokens.*'8'"),
         ({"num_dims": 9}, ValueError, "num_dims.*9"),
         ({"embed_scale": float("nan")}, ValueError, "embed_scale.*nan"),
+        ({"embed_scale": 1e300}, ValueError, "embed_scale.*1e.300"),
         ({"position_dtype": torch.float16}, TypeError, "position_dtype.*float16"),
         ({"vocab_range": (2, 9)}, ValueError, r"vocab_range\[1\].*9"),
         ({"stream": 3}, ValueError, "stream.*3"),

@@ -5,6 +5,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -119,6 +120,38 @@ def test_a_table_of_another_width_is_not_followed(device):
     assert not wide.any()
     with pytest.raises(ValueError, match=r"row_table.*\[5, 8\]"):
         torch.ops.prelayer.overlay_embeds(wide, case.state.position_table, *case.arguments[1:])
+
+
+def test_a_table_that_outlives_its_state_keeps_its_rows(device):
+    state, rows = InputState(torch.zeros(1, 8, device=device), 4, 16), torch.full((2, 8), 3.0, device=device)
+    state.add_request(1, rows=[(0, rows)])
+    table, storage, embeds = state.row_table, weakref.ref(rows.untyped_storage()), torch.zeros_like(rows)
+    del state, rows
+    gc.collect()
+    assert storage() is not None
+    torch.ops.prelayer.overlay_embeds(embeds, table, *batch_of([(1, 0, 2)], device))
+    assert embeds.unique().tolist() == [3]
+    del table
+    gc.collect()
+    assert storage() is None
+
+
+def test_a_stale_copy_of_a_cpu_table_is_refused():
+    state, embeds, batch = InputState(torch.zeros(1, 8), 4, 16), torch.zeros(2, 8), batch_of([(1, 0, 2)], "cpu")
+    state.add_request(1, rows=[(0, torch.ones(2, 8))])
+    copied = state.row_table.clone()
+    torch.ops.prelayer.overlay_embeds(embeds, copied, *batch)
+    assert embeds.all()
+    state.remove_request(1)
+    with pytest.raises(ValueError, match="row_table is a copy of a table whose state has since changed"):
+        torch.ops.prelayer.overlay_embeds(embeds, copied, *batch)
+
+
+def test_a_square_result_may_be_transposed_in_place(device):
+    weight = torch.randn(8, 8, device=device)
+    state, batch = InputState(weight, 4, 8), batch_of([(1, 0, 8)], device)
+    for _ in range(2):
+        assert torch.equal(state.prepare(torch.arange(8, device=device), *batch)[0].t_(), weight.T)
 
 
 class Overlay(torch.nn.Module):

@@ -1,6 +1,7 @@
 // Binds the CPU kernels to the ops and to torch's thread pool.
 #include <torch/csrc/stable/ops.h>
 
+#include "../csrc/cpu/live_tables.h"
 #include "../csrc/cpu/parallel.h"
 #include "../csrc/cpu/rotary.h"
 #include "../csrc/cpu/step.h"
@@ -28,6 +29,10 @@ STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend
 PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
 
 PRELAYER_EXPORT void prelayer_write(const char* script, int64_t num_bytes) { cpu::apply_writes(script, num_bytes); }
+
+PRELAYER_EXPORT void prelayer_know_table(const void* address, int64_t num_bytes) {
+  cpu::set_live_table(address, num_bytes);
+}
 
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CpuBackend>(name); }
 

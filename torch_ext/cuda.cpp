@@ -59,7 +59,9 @@ STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBacke
 
 PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
 
-PRELAYER_EXPORT void prelayer_know_table(const void* address, bool known) { known_tables.set(address, known); }
+PRELAYER_EXPORT void prelayer_know_table(const void* address, int64_t num_bytes) {
+  known_tables.set(address, num_bytes != 0);
+}
 
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CudaBackend>(name); }
 

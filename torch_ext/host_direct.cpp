@@ -37,6 +37,7 @@ class DirectCall {
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
     increment_version_ = torch.attr("_C").attr("_increment_version");
+    if (!py::hasattr(tensor_type_, "__dlpack_c_exchange_api__")) return;  // every call takes the dispatcher
     const py::capsule capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
     const auto* api = capsule.get_pointer<DLPackExchangeAPI>();
     if (api->header.version.major == DLPACK_MAJOR_VERSION) describe_ = api->dltensor_from_py_object_no_sync;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../message.h"
+#include "live_tables.h"
 #include "step.h"
 
 namespace prelayer::cpu {
@@ -23,10 +24,12 @@ const char* dtype_name(DType dtype) {
 }
 
 template <typename Entry>
-void check_table(const Table<Entry>& table, const char* name, const char* output, const char* unit) {
+void check_table(const Table<Entry>& table, int64_t num_slots, const char* name, const char* output, const char* unit) {
   if (table.rows == nullptr) return;
   const Header header = table.header();
   PRELAYER_REQUIRE(header.stamp == table.stamp, name, kForeignTable);
+  PRELAYER_REQUIRE(matches_live_table(table.rows, (1 + num_slots) * sizeof(Entry)), name,
+                   " is a copy of a table whose state has since changed or gone: pass the state's own table");
   PRELAYER_REQUIRE(table.usable(), output, " has ", table.width, " ", dtype_name(table.dtype), " ", unit, ", but ",
                    name, " was made for ", header.width, " ", dtype_name(header.dtype), " ", unit);
 }
@@ -94,8 +97,8 @@ std::string describe(const Step& step, Fault fault, int32_t b, int32_t token) {
 
 template <Op op>
 void validate(const Step& step) {
-  check_table(step.row_table, "row_table", "embeds", "columns");
-  check_table(step.position_table, "position_table", "positions", "axes");
+  check_table(step.row_table, step.batch.num_slots, "row_table", "embeds", "columns");
+  check_table(step.position_table, step.batch.num_slots, "position_table", "positions", "axes");
 
   const Batch& batch = step.batch;
   std::string problem = describe_offsets(batch);

@@ -74,18 +74,15 @@ def direct_addresses(name: str) -> tuple[int, int]:
 
 
 def announce(table: torch.Tensor) -> None:
-    """Tells the back end that a GPU table is this process's, so that no step need read its stamp back."""
-    _know_table(table.data_ptr(), True)
-    weakref.finalize(table, _know_table, table.data_ptr(), False)
+    """Tells the back end that this table is kept valid for as long as the tensor lives. Any other table is examined first."""
+    library = loading.CPU if table.is_cpu else CHOICE.library
+    know = _know_for_triton if library is None else library.prelayer_know_table
+    know(table.data_ptr(), table.nbytes)
+    weakref.finalize(table, know, table.data_ptr(), 0).atexit = False
 
 
-def _know_table(address: int, known: bool) -> None:
-    if CHOICE.library is not None:
-        CHOICE.library.prelayer_know_table(address, known)
-    elif known:
-        KNOWN_TABLES.add(address)
-    else:
-        KNOWN_TABLES.discard(address)
+def _know_for_triton(address: int, num_bytes: int) -> None:
+    (KNOWN_TABLES.add if num_bytes else KNOWN_TABLES.discard)(address)
 
 
 def write(script: bytes, stream: torch.cuda.Stream, handle: int) -> None:

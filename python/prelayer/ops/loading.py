@@ -21,13 +21,13 @@ def _load(name: str) -> ctypes.CDLL:
     torch.ops.load_library(path)
     library = ctypes.CDLL(path)
     library.prelayer_set_stamp(ctypes.c_int64(STAMP))
+    library.prelayer_know_table.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.prelayer_direct.restype = ctypes.c_void_p
     return library
 
 
 def load_cuda() -> ctypes.CDLL:
     library = _load("_ops_cuda.so")
-    library.prelayer_know_table.argtypes = [ctypes.c_void_p, ctypes.c_bool]
     library.prelayer_write.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
     library.prelayer_write.restype = ctypes.c_char_p
     return library

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX
+from prelayer.ops import backend
 from prelayer.positions.source import Prompt
 from prelayer.positions.spans import ONE_ROW, Spans, to_word
 from prelayer.positions.table import ENTRY_SIZE, pack_entry, pack_header
@@ -78,4 +79,5 @@ def fill_on_device(out: Tensor, stretches: list[Stretch]) -> None:
     buffer.copy_(torch.frombuffer(data, dtype=torch.int32))
     sizes = [table_size // 4, count, count + 1, count]
     rows, *ragged, _ = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
-    _prepare_positions(out, rows.view(1 + count, -1), *ragged)
+    backend.announce(rows := rows.view(1 + count, -1))
+    _prepare_positions(out, rows, *ragged)

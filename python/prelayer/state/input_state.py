@@ -1,9 +1,8 @@
 """Embeddings and positions of a step, in one kernel."""
 
-import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -168,6 +167,8 @@ class InputState(HoldsAddresses):
                 per_token,
             )
         except (IndexError, RuntimeError) as error:
+            if not isinstance(per_token, bool):
+                raise TypeError(f"per_token must be True or False, got {show(per_token)}") from None
             raise_from_op(
                 error,
                 idx_mapping=idx_mapping,
@@ -180,7 +181,8 @@ class InputState(HoldsAddresses):
         if views is None or views[0].shape != views[2] or views[1].shape != views[3]:  # a caller may reshape in place
             embeds, positions = embeds[:n], positions[:, :n]
             views = embeds, positions, embeds.shape, positions.shape
-            if type(embeds) is Tensor:  # not a tracer's stand-in
+            # Not a tracer's stand-in, nor a square, whose shape would hide a transpose.
+            if type(embeds) is Tensor and (n == 1 or n not in (self.hidden_size, self.num_dims)):
                 self._views[n] = views
         return views[:2]
 
@@ -233,8 +235,8 @@ def _checked_scale(scale: Any, dtype: torch.dtype) -> float | None:
         scale = scale.to(dtype).item()
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"embed_scale must be one number, got {show(scale)}")
-    if not math.isfinite(scale) or scale == 0:
-        raise ValueError(f"embed_scale must be finite and not zero, got {scale}")
+    if not 2**-126 <= abs(cast(float, scale)) < 2**127:
+        raise ValueError(f"embed_scale must be finite and not zero in float32, got {scale}")
     return float(scale)
 
 

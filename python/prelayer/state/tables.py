@@ -1,6 +1,7 @@
 """The two pointer tables, and the memory that their entries point at. csrc/tables.h has the same layouts."""
 
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -58,8 +59,9 @@ class Table(HoldsAddresses):
         admission = Admission(place)
         admission.write(self.tensor.data_ptr(), pack_header(width, dtype, max_model_len))
         admission.commit()
-        if self.tensor.is_cuda:
-            backend.announce(self.tensor)
+        backend.announce(self.tensor)
+        # A graph may keep the tensor and drop the state, so the tensor keeps what its entries point at.
+        weakref.finalize(self.tensor, self._held.clear).atexit = False
 
     def checked_slot(self, name: str, value: Any) -> int:
         slot = whole(name, value)

@@ -27,7 +27,7 @@ def hardware(device: torch.device) -> str:
 def show(group: list[Figure]) -> None:
     ours, *others = group
     cells = [f"{other.contender} {other.median:.2f} ({other.median / ours.median:.2f}x)" for other in others]
-    print(f"{ours.work:38}{ours.mode:9}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
+    print(f"{ours.work:48} {ours.mode:9}{ours.median:10.2f} {ours.unit} | " + " | ".join(cells), flush=True)
 
 
 def save(figures: list[Figure], path: Path, device: torch.device) -> None:

@@ -52,7 +52,7 @@ def test_states_equal_plain_pytorch(machine):
                 self.scale = self.state.embed_scale = None
             return super().draw_batch(data)
 
-    examples = max(settings().max_examples // 20, 1)
+    examples = max(settings().max_examples // 20, 5)
     run_state_machine_as_test(lambda: Small(CPU), settings=settings(max_examples=examples, stateful_step_count=8))
 
 

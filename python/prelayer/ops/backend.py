@@ -74,7 +74,7 @@ def direct_addresses(name: str) -> tuple[int, int]:
 
 
 def announce(table: torch.Tensor) -> None:
-    """Tells the back end that this table is kept valid for as long as the tensor lives. Any other table is examined first."""
+    """Tells the back end that this table stays valid while the tensor lives. Any other table is examined first."""
     library = loading.CPU if table.is_cpu else CHOICE.library
     know = _know_for_triton if library is None else library.prelayer_know_table
     know(table.data_ptr(), table.nbytes)

@@ -11,6 +11,7 @@ import test_bad_input as bad_input
 import test_rotary as rotary
 import test_step_properties as properties
 import torch
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
@@ -22,6 +23,7 @@ from prelayer.state.tables import Table
 from strategies import arranged
 from support import batch_of, served
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import interpreter
 
 CPU = torch.device("cpu")
 
@@ -34,6 +36,18 @@ class ThroughTriton(TorchDispatchMode):
             return func(*args, **kwargs or {})
         self.calls += 1
         return OPS[func._opname](*args)
+
+
+@pytest.fixture(autouse=True)
+def _comparisons_are_boolean(monkeypatch):
+    """The interpreter gives a comparison its operands' type, so a broadcast one makes a mask of integers."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed(*arguments):
+        result = binary_op(*arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
 
 
 @pytest.fixture(autouse=True)

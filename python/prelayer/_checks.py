@@ -5,12 +5,14 @@ import numbers
 import operator
 import re
 import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prelayer._text import shortened
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
+MAX_DIMS = 8  # position axes
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
@@ -43,6 +45,22 @@ def bounded(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {show(number)}")
     return number
+
+
+def bounded_each(name: str, values: Iterable[Any], low: int, high: int = INT32_MAX) -> list[int]:
+    """A new list. Entries get names only if one needs converting or is at fault."""
+    items = list(values)
+    if set(map(type, items)) == {int} and low <= min(items) and max(items) <= high:
+        return items
+    return [bounded(f"{name}[{i}]", value, low, high) for i, value in enumerate(items)]
+
+
+def as_sequence(name: str, values: Any) -> Sequence[Any]:
+    """A sequence as it is, and a tensor or an array as a list. Its entries are left to `bounded_each`."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+        raise TypeError(f"{name} must be a sequence of integers, got {show(values)}")
+    return values
 
 
 def positive(name: str, value: Any) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import bounded, show
+from prelayer._checks import as_sequence, bounded, bounded_each, show
 from prelayer.adapters.digests import DIGEST_SIZE, row_digests
 from prelayer.positions.layout import Layout
 from prelayer.state.rows import placed_rows
@@ -54,10 +54,7 @@ def block_keys(
 
 def _tokens(token_ids: Any, rows: Any) -> tuple[list[int], bytes]:
     """The ids, with `_UNDER_ROWS` where a row stands in; and the digests of those rows, in order."""
-    ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes):
-        raise TypeError(f"token_ids must be a sequence of integers, got {show(token_ids)}")
-    ids = list(ids)
+    ids = list(as_sequence("token_ids", token_ids))
     if isinstance(rows, Iterable) and not isinstance(rows, Tensor):
         rows = list(rows)
     spans = placed_rows(rows, _width(rows))
@@ -68,8 +65,7 @@ def _tokens(token_ids: Any, rows: Any) -> tuple[list[int], bytes]:
                 "a placeholder id"
             )
         ids[offset : offset + len(tensor)] = [0] * len(tensor)
-    if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > _MAX_ID:
-        ids = [bounded(f"token_ids[{i}]", token, 0, _MAX_ID) for i, token in enumerate(ids)]
+    ids = bounded_each("token_ids", ids, 0, _MAX_ID)
     for offset, tensor, _ in spans:
         ids[offset : offset + len(tensor)] = [_UNDER_ROWS] * len(tensor)
     return ids, b"".join([row_digests(tensor) for _, tensor, _ in spans])

@@ -91,7 +91,7 @@ class WorkerPromptAdapterManager:
         self._activate(needed)
         self._unload_unneeded(needed)
         if self._overlay is not None:
-            self._overlay.set(placement, {i: self._on_device[i] for i in placement.ids if i})
+            self._overlay.set(placement, {i: self._on_device[i] for i in set(placement.ids) if i})
 
     @outside_graphs
     def add_adapter(self, adapter_request: PromptAdapterRequest) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from prelayer._checks import INT32_MAX, bounded, show
+from prelayer._checks import INT32_MAX, as_sequence, bounded, bounded_each, show
 from prelayer.adapters.peft import read_adapter_config
 from prelayer.state.rows import ROW_DTYPES
 from prelayer.state.tables import MAX_SIZE
@@ -136,9 +136,4 @@ def as_record(cls: type[_Record], name: str, value: Any) -> _Record:
 
 
 def _integers(name: str, values: Any, low: int) -> tuple[int, ...]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
-        raise TypeError(f"{name} must be a sequence of integers, got {show(values)}")
-    if set(map(type, values)) == {int} and min(values) >= low:
-        return tuple(values)
-    return tuple(bounded(f"{name}[{i}]", value, low, 2**63 - 1) for i, value in enumerate(values))
+    return tuple(bounded_each(name, as_sequence(name, values), low, 2**63 - 1))

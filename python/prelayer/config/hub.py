@@ -17,10 +17,6 @@ def is_hub_id(name: object) -> bool:
     return not name.lower().endswith(".json") and not os.path.lexists(name.partition("/")[0])
 
 
-def fetch_config(repo: str) -> Path:
-    return fetch(repo, "config.json")
-
-
 def fetch(repo: str, name: str) -> Path:
     logger.info("%s is not a local path, so its %s is taken from the Hugging Face Hub", repo, name)
     try:

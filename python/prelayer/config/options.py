@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prelayer._checks import bounded, show
+from prelayer._checks import bounded, bounded_each, show
 from prelayer.config.fields import plain_copy
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -75,7 +75,7 @@ def _checked(name: str, option: Option, value: Any) -> Any:
     if not isinstance(value, option.kind) or (isinstance(value, dict) and not all(type(key) is str for key in value)):
         raise TypeError(f"{name} must be {_EXPECTED[option.kind]}, got {show(value)}")
     if isinstance(value, list):
-        return [bounded(f"{name}[{i}]", item, option.low) for i, item in enumerate(value)]
+        return bounded_each(name, value, option.low)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     if isinstance(value, str) and option.choices:

@@ -31,7 +31,7 @@ def read_with_source(config: Any) -> tuple[Mapping[str, Any], str]:
     source = "config"
     if isinstance(config, str | os.PathLike):
         if hub.is_hub_id(config):
-            path, source = hub.fetch_config(str(config)), f"{config}/config.json (hub)"
+            path, source = hub.fetch(str(config), "config.json"), f"{config}/config.json (hub)"
         else:
             path = _local_file("config", config, "config.json")
             source = str(path)

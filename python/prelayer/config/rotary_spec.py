@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prelayer._checks import bounded, positive, show
+from prelayer._checks import MAX_DIMS, bounded, positive, show
 
 MAX_HEAD_SIZE = 1024
-MAX_AXES = 8
 # (reads adjacent pairs, writes adjacent pairs)
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
 SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels")
@@ -47,8 +46,8 @@ class RotarySpec:
 
     def _check_sections(self, sections: Any) -> None:
         name = "sections (mrope_section)"
-        if not isinstance(sections, list | tuple) or not 1 <= len(sections) <= MAX_AXES:
-            raise ValueError(f"{name} must be a list of 1 to {MAX_AXES} counts, got {show(sections)}")
+        if not isinstance(sections, list | tuple) or not 1 <= len(sections) <= MAX_DIMS:
+            raise ValueError(f"{name} must be a list of 1 to {MAX_DIMS} counts, got {show(sections)}")
         total = sum(bounded(f"each of {name}", count, 0) for count in sections)
         if total != self.rotary_dim // 2:
             raise ValueError(

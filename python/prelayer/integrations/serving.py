@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import GenerationConfig
 
-from prelayer._checks import bounded, show
+from prelayer._checks import bounded, bounded_each, show
 from prelayer.adapters.managers import LRUCacheWorkerPromptAdapterManager
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
@@ -193,7 +193,7 @@ def _lay_out(request: Request, model: Any, max_new_tokens: int, adapters: dict[i
             check_rows(name, tensor, hidden_size)
             rows.append((num_virtual + len(ids), tensor))
             ids += [0] * len(tensor)
-    ids += [bounded(f"token_ids[{i}]", token, 0, vocab_size - 1) for i, token in enumerate(request.token_ids)]
+    ids += bounded_each("token_ids", request.token_ids, 0, vocab_size - 1)
     length = num_virtual + len(ids)
     if not length:
         raise ValueError("the prompt is empty")

@@ -8,6 +8,8 @@ import torch
 
 # Tables carry this, and kernels follow no address of a table that has another.
 STAMP = secrets.randbits(62) + 1
+# `DType` in csrc/common.h.
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
 
 _FOLDER = Path(__file__).resolve().parent.parent
 
@@ -39,3 +41,4 @@ if not is_built("_ops_cpu.so"):
     raise ImportError(f"prelayer's native libraries are not built in {_FOLDER}; run `pip install .`")
 
 CPU = _load("_ops_cpu.so")
+CPU.prelayer_write.argtypes, CPU.prelayer_write.restype = [ctypes.c_char_p, ctypes.c_int64], None

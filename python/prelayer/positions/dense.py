@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import INT32_MAX, INT32_MIN, bounded, raise_if_out_of_memory, show
-from prelayer.positions.spans import MAX_DIMS, from_word, to_word
+from prelayer._checks import INT32_MAX, INT32_MIN, MAX_DIMS, bounded, raise_if_out_of_memory, show
+from prelayer.positions.spans import from_word, to_word
 
 _FLOAT_MAX = 2**31 - 128  # the last float32 within int32
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from prelayer import _host
-from prelayer._checks import INT32_MAX, bounded, show
+from prelayer._checks import INT32_MAX, MAX_DIMS, bounded, show
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.items import Item, Rule
 from prelayer.positions.pickles import checked_recipe, checked_spans, refuse
 from prelayer.positions.rules import UNSHIFTABLE, lay_out
-from prelayer.positions.spans import MAX_DIMS, Spans, compress, expand, from_word
+from prelayer.positions.spans import Spans, compress, expand, from_word
 
 Recipe = tuple[Rule, tuple[Item, ...]]
 

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prelayer._checks import bounded, positive, show
+from prelayer._checks import MAX_DIMS, bounded, positive, show
 from prelayer._files import misspelt, without_point
 from prelayer.config.reader import read_config
 from prelayer.positions.families import known_families
 from prelayer.positions.family import Family
 from prelayer.positions.items import Rule
-from prelayer.positions.spans import MAX_DIMS
 
 _FAMILIES = known_families()
 _VISION = ("spatial_merge_size", "temporal_merge_size", "tokens_per_second", "patch_size", "temporal_patch_size")

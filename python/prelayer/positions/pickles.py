@@ -4,10 +4,10 @@ import math
 from typing import Any, NoReturn
 
 from prelayer import _host
-from prelayer._checks import INT32_MAX, INT32_MIN, show
+from prelayer._checks import INT32_MAX, INT32_MIN, MAX_DIMS, show
 from prelayer.positions.items import Item, Rule
 from prelayer.positions.rules import UNSHIFTABLE
-from prelayer.positions.spans import MAX_DIMS, Spans, from_word
+from prelayer.positions.spans import Spans, from_word
 
 
 def refuse(problem: str) -> NoReturn:

@@ -19,7 +19,7 @@ Run = tuple[str, int, int]  # what the tokens are, offset, length
 
 _KINDS = {1: "image", 2: "video", 3: "audio"}
 _GRID_NAMES = {"canvas": ("target_sizes", "target_sizes_videos"), "page": ("image_grid_hw", "video_grid_thw")}
-_SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
+SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
 
 
 def find_prompts(ids: Tensor, attention_mask: Any, cu_seqlens: Any) -> list[Prompt]:
@@ -128,7 +128,7 @@ class Source:
         return runs
 
     def _read_seconds(self) -> list[Any] | None:
-        name = next((name for name in _SECONDS_NAMES if self.outputs.get(name) is not None), None)
+        name = next((name for name in SECONDS_NAMES if self.outputs.get(name) is not None), None)
         count = len(self.given["video"])
         if name is None:
             if self.model.has_audio:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from prelayer import _host
 
-MAX_DIMS = 8
 ONE_ROW = 2**31 - 1  # the width of text
 
 

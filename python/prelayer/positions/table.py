@@ -4,10 +4,9 @@ import struct
 
 import torch
 
-from prelayer.ops.loading import STAMP
+from prelayer.ops.loading import DTYPE_CODES, STAMP
 from prelayer.positions.spans import Spans
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int64: 4}
 _HEADER = struct.Struct("=iiiiq8x")  # faults, width, dtype, max_model_len, stamp, bad slot
 _ENTRY = struct.Struct("=4xiiiiiQ")  # faults, tokens, fractional, spans, end, delta, address
 
@@ -16,7 +15,7 @@ DELTA_WORD = 5
 
 
 def pack_header(width: int, dtype: torch.dtype, max_model_len: int) -> bytes:
-    return _HEADER.pack(0, width, _DTYPE_CODES[dtype], max_model_len, STAMP)
+    return _HEADER.pack(0, width, DTYPE_CODES[dtype], max_model_len, STAMP)
 
 
 def pack_entry(num_tokens: int, spans: Spans, address: int) -> bytes:

@@ -73,8 +73,9 @@ class Rotary(nn.Module):
         self.pairing, self.rotates_tail = pairing, rotates_tail
         self._adjacent = PAIRINGS[pairing]
         self._values = {"inv_freq": (frequencies.tolist(), torch.float32), "axes": (spec.axes(), torch.int32)}
+        device = _checked_device(device)
         for name in self._values:
-            self._make_buffer(name, _checked_device(device))
+            self._make_buffer(name, device)
 
     @classmethod
     def from_config(

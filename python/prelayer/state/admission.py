@@ -1,6 +1,5 @@
 """How a request's data reaches the device: all of it or none, and without waiting."""
 
-import ctypes
 import struct
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,8 +14,6 @@ from prelayer.ops import backend, loading
 _MAX_INLINE_BYTES = 3840
 _WRITE = struct.Struct("=Qi")
 
-_write_on_cpu = loading.CPU.prelayer_write
-_write_on_cpu.argtypes, _write_on_cpu.restype = [ctypes.c_char_p, ctypes.c_int64], None
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -116,7 +113,7 @@ class Admission:
     def commit(self) -> None:
         script = b"".join([_WRITE.pack(address, len(data)) + data for address, data in self._writes])
         if self._stream is None:
-            _write_on_cpu(script, len(script))
+            loading.CPU.prelayer_write(script, len(script))
         else:
             self._launch(script, self._stream)
         for holder, slot, value in self._holds:

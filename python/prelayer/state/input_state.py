@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from prelayer._checks import bounded, show
+from prelayer._checks import MAX_DIMS, bounded, show
 from prelayer.ops.direct import fastest
 from prelayer.positions.layout import Layout
-from prelayer.positions.spans import MAX_DIMS
 from prelayer.state.admission import Admission, Place, mark_lasting, outside_graphs
 from prelayer.state.faults import raise_from_op
 from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of

@@ -6,11 +6,10 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from prelayer._checks import bounded, show, whole
+from prelayer._checks import MAX_DIMS, bounded, show, whole
 from prelayer.ops.direct import fastest
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
-from prelayer.positions.spans import MAX_DIMS
 from prelayer.state.admission import Admission, Place, outside_graphs
 from prelayer.state.faults import raise_from_op
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable

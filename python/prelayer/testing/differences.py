@@ -11,6 +11,7 @@ from torch import Tensor
 from prelayer._checks import bounded, show
 from prelayer.positions.build import position_ids
 from prelayer.positions.prompts import Writer
+from prelayer.positions.source import SECONDS_NAMES
 from prelayer.testing.cases import Case, random_case, smaller_cases
 from prelayer.testing.subject import Subject
 
@@ -70,7 +71,7 @@ def assert_same_positions(
 def search(subject: Subject, num_prompts: int, seed: int) -> Difference | None:
     rng, found = random.Random(seed), []
     max_rows = 3 if subject.takes("attention_mask") else 1
-    timed = subject.takes("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
+    timed = subject.takes(*SECONDS_NAMES)
     for _ in range(bounded("num_prompts", num_prompts, 1)):
         case = random_case(rng, subject.model, subject.kinds, max_rows, timed)
         if difference := _compare(subject, case):

@@ -15,9 +15,9 @@ from prelayer._checks import show
 from prelayer.config.reader import read_config
 from prelayer.positions.model import SECTION_OF, Model, model_of
 from prelayer.positions.prompts import kinds_of, with_token_ids
+from prelayer.positions.source import SECONDS_NAMES
 
 DEFAULT_MODEL_TYPE = "qwen2_5_vl"
-_SECONDS = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
 _NEEDS = {
     "image": ("image_grid_thw", "target_sizes", "image_grid_hw"),
     "video": ("video_grid_thw", "target_sizes_videos"),
@@ -25,7 +25,7 @@ _NEEDS = {
     "target": ("image_grid_thw",),
 }
 _INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", "use_audio_in_video", "images_per_sample"}.union(
-    _SECONDS, *_NEEDS.values()
+    SECONDS_NAMES, *_NEEDS.values()
 )
 
 
@@ -85,8 +85,8 @@ class Subject:
 
     def __call__(self, inputs: Mapping[str, Any]) -> Any:
         given = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-        seconds = next((name for name in _SECONDS if name in given), None)
-        wanted = next((name for name in _SECONDS if name in self._named), None)
+        seconds = next((name for name in SECONDS_NAMES if name in given), None)
+        wanted = next((name for name in SECONDS_NAMES if name in self._named), None)
         if seconds and wanted:
             given[wanted] = given.pop(seconds)
         arguments = self._fixed | {name: value for name, value in given.items() if self.takes(name)}

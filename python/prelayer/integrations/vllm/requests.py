@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._checks import INT32_MAX, bounded, show
+from prelayer._checks import INT32_MAX, bounded_each, show
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.state.rows import check_rows
 
@@ -57,4 +57,4 @@ def _token_ids(prompt: Any, tokenizer: Any, largest: int) -> list[int]:
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, Sequence) or isinstance(ids, bytes | bytearray):
         raise TypeError(f"prompt must be text or a list of token ids, got {show(prompt)}")
-    return [bounded(f"prompt[{i}]", token, 0, largest) for i, token in enumerate(ids)]
+    return bounded_each("prompt", ids, 0, largest)

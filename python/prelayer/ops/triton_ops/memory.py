@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prelayer.ops.loading import DTYPE_CODES
+
 FLOAT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-# `DType` in csrc/common.h.
-CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
-FLOAT32, FLOAT16, BFLOAT16, INT32, INT64 = map(tl.constexpr, CODES.values())
+FLOAT32, FLOAT16, BFLOAT16, INT32, INT64 = map(tl.constexpr, DTYPE_CODES.values())
 
 
 def kernel(function: Callable[..., None]) -> Any:

@@ -6,7 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
+from prelayer.ops.loading import DTYPE_CODES
+from prelayer.ops.triton_ops.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
@@ -37,7 +38,7 @@ class _Operand(NamedTuple):
     norm: Tensor | None = None
 
     def arguments(self) -> tuple[int, ...]:
-        norm = (0, 0, 0) if self.norm is None else (*strided(self.norm), CODES[self.norm.dtype])
+        norm = (0, 0, 0) if self.norm is None else (*strided(self.norm), DTYPE_CODES[self.norm.dtype])
         return *strided(self.source), *strided(self.target), self.source.size(2), *norm
 
     def is_aligned(self) -> bool:
@@ -98,7 +99,7 @@ def _launch(
             *operands[0].arguments(),
             *(operands[1].arguments() if operands[1:] else (0,) * 14),
             *strided(positions),
-            CODES[positions.dtype],
+            DTYPE_CODES[positions.dtype],
             *strided(layout.frequencies),
             *strided(layout.axes),
             q.size(1),

@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from prelayer.ops.loading import STAMP
+from prelayer.ops.loading import DTYPE_CODES, STAMP
 from prelayer.ops.triton_ops.known_tables import require_ours
-from prelayer.ops.triton_ops.memory import CODES, FLOAT_TYPES, is_aligned, on_device_of, strided
+from prelayer.ops.triton_ops.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
 
 _checks = torch.ops.prelayer_checks
@@ -94,7 +94,7 @@ def prepare_mrope_positions(
 
 
 def _typed(tensor: Tensor) -> Part:
-    return *strided(tensor), CODES[tensor.dtype]
+    return *strided(tensor), DTYPE_CODES[tensor.dtype]
 
 
 def _axes(positions: Tensor, table: Tensor | None, prefill_lens: Tensor | None) -> Part:

@@ -160,6 +160,15 @@ def test_a_bad_value_is_padding_on_a_gpu_until_check(argument, element, value, w
     case.assert_unchanged()
 
 
+def test_per_token_of_another_type_is_named_only_if_torch_refuses_it():
+    state, arguments = InputState(ROWS, 4, 8), list(map(torch.tensor, ([3], [2], [0, 1], [0])))
+    with pytest.raises(TypeError, match="per_token.*'a'"):
+        state.prepare(*arguments, per_token="a")
+    with pytest.raises(BatchError) as caught:
+        state.prepare(*arguments, per_token=1)
+    assert caught.value.slots == [2]
+
+
 @pytest.mark.gpu
 def test_a_fault_stays_with_its_request():
     case = served("cuda")

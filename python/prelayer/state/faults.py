@@ -30,11 +30,13 @@ class BatchError(IndexError):
         self.slots = list(slots)
 
 
-def raise_from_op(error: Exception, **tensors: object) -> NoReturn:
+def raise_from_op(error: Exception, per_token: object = False, **tensors: object) -> NoReturn:
     """Raises an op's error in the form that the state classes promise."""
     if isinstance(error, IndexError):  # a CPU kernel's, whose last words list the slots
         problem, _, slots = str(error).partition(_SLOTS)
         raise _blaming(problem, list(map(int, slots.split(", "))) if slots else []) from None
+    if not isinstance(per_token, bool):
+        raise TypeError(f"per_token must be True or False, got {show(per_token)}") from None
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}") from None

@@ -166,10 +166,9 @@ class InputState(HoldsAddresses):
                 per_token,
             )
         except (IndexError, RuntimeError) as error:
-            if not isinstance(per_token, bool):
-                raise TypeError(f"per_token must be True or False, got {show(per_token)}") from None
             raise_from_op(
                 error,
+                per_token,
                 idx_mapping=idx_mapping,
                 query_start_loc=query_start_loc,
                 num_computed_tokens=num_computed_tokens,

@@ -32,13 +32,43 @@ def test_the_batch_example_runs(capsys):
     assert [line.rpartition(" ")[2] for line in capsys.readouterr().out.splitlines()] == ["True"] * 10
 
 
-def test_two_ranks_all_reduce_to_the_exact_embeddings():
-    command = [sys.executable, ROOT / "examples" / "tensor_parallel.py"]
+def distributed_output(*arguments):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    command = [sys.executable, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env={**os.environ, **loopback})
     assert result.returncode == 0, result.stderr
-    assert sorted(line for line in result.stdout.splitlines() if line.startswith("rank")) == [
+    return result.stdout.splitlines()
+
+
+def test_two_ranks_all_reduce_to_the_exact_embeddings():
+    lines = distributed_output(ROOT / "examples" / "tensor_parallel.py")
+    assert sorted(line for line in lines if line.startswith("rank")) == [
         f"rank {rank}, torch.{dtype}: exact: True, widths: [2, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0]"
         for rank in (0, 1)
         for dtype in ("bfloat16", "float32")
     ]
+
+
+IN_A_GROUP = """
+import gc, weakref, torch, torch.distributed as dist
+{before}
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+group = weakref.ref(dist.group.WORLD)
+{inside}
+dist.destroy_process_group()
+gc.collect()
+print("freed" if group() is None else "held")
+"""
+
+
+@pytest.mark.parametrize(
+    "before, inside",
+    [
+        ("import prelayer", "prelayer.InputState(torch.zeros(4, 8), 1, 8).add_request(0)"),
+        ("import torch._dynamo", "import prelayer; prelayer.InputState(torch.zeros(4, 8), 1, 8).add_request(0)"),
+        ("", "import prelayer"),
+    ],
+)
+def test_a_destroyed_process_group_is_freed(before, inside):
+    """The threads of a group that is still held can abort the process as it exits."""
+    assert distributed_output("-c", IN_A_GROUP.format(before=before, inside=inside))[-1] == "freed"

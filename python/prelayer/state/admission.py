@@ -14,6 +14,11 @@ from prelayer.ops import backend, loading
 _MAX_INLINE_BYTES = 3840
 _WRITE = struct.Struct("=Qi")
 
+# The first state imports torch._dynamo and with it the module below, whose default arguments keep the default process
+# group. Its threads would outlive destroy_process_group and could abort the exit, so import it while there is no group.
+if torch.distributed.is_available() and not torch.distributed.is_initialized():
+    import torch.distributed.nn.functional
+
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

@@ -112,7 +112,12 @@ class Model:
 
 def test_check_on_the_command_line(tmp_path, capsys):
     assert main(["check", f"{__name__}:Model.get_rope_index", "--prompts", "20"]) == 0
-    assert capsys.readouterr().out == "qwen2_5_vl: no difference in 20 prompts of text, image, video\n"
+    assert capsys.readouterr().out == (
+        "qwen2_5_vl: no difference in 20 prompts of text, image, video\n"
+        "  not tried, for want of an argument: padding (attention_mask)\n"
+        "  not tried, for want of an argument: intervals (second_per_grid_ts or second_per_grids or "
+        "video_second_per_grid)\n"
+    )
     (tmp_path / "config.json").write_text(json.dumps(QWEN))
     assert main(["check", f"{__file__}:swaps_axes", "--config", str(tmp_path), "--json"]) == 1
     found = json.loads(capsys.readouterr().out)["difference"]

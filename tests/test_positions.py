@@ -1,5 +1,6 @@
 """Positions of every family, against the values that transformers 5.27.1 gave."""
 
+import inspect
 import pickle
 import random
 import subprocess
@@ -185,6 +186,8 @@ def test_no_token_ids():
         {"attention_mask": [[1] * 10 + [2] * 3]},
         {"cu_seqlens": [0, 10, 13]},
         {"cu_seq_lens_q": torch.tensor([0, 10, 13])},
+        {"seq_idx": [[0] * 10 + [1] * 3]},
+        {"position_ids": [[*range(10), *range(3)]]},
     ],
     ids=lambda packing: next(iter(packing)),
 )
@@ -194,6 +197,37 @@ def test_packing(device, either_path, packing):
     assert positions[:, 0].tolist() == [[*row, 0, 1, 2] for row in [range(10), *P.tolist()]]
     assert deltas.tolist() == [[0]]
     assert sequence_boundaries([[1] * 10 + [2] * 3]).tolist() == [0, 10, 13]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"position_ids_start": 2},
+        {"return_tensors": "np"},
+        {"return_flash_attn_kwargs": True},
+        {"return_position_ids": False, "return_seq_idx": True},
+    ],
+    ids=str,
+)
+def test_a_batch_from_transformers_packing_collator(options):
+    from transformers import DataCollatorWithFlattening
+
+    if not options.keys() <= inspect.signature(DataCollatorWithFlattening).parameters.keys() | {"return_tensors"}:
+        pytest.skip("this release's collator lacks the option")
+    batch = DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in ([8], P_IDS, [5, 6, 7])])
+    positions, _ = position_ids(QWEN, **batch, image_grid_thw=P_GRID, index_row=True)
+    assert positions[:, 0].tolist() == [[0, *row, 0, 1, 2] for row in [range(10), *P.tolist()]]
+    with pytest.raises(ValueError, match=r"one prompt.*holds 3"):
+        build_layout(QWEN, **batch, image_grid_thw=P_GRID)
+
+
+def test_given_positions_cut_only_where_real_tokens_restart():
+    mask, given = [[0, 1, 0, 1, 1], [1, 1, 1, 0, 0]], [[1, 0, 1, 1, 0], [4, 5, 6, 1, 1]]
+    positions, _ = position_ids(QWEN, [[7] * 5] * 2, mask, position_ids=given)
+    assert positions[0].tolist() == [[0, 0, 0, 1, 0], [0, 1, 2, 0, 0]]
+    for axes in (P, P[:, None], P.float() / 2):
+        assert torch.equal(build_layout(QWEN, P_IDS, image_grid_thw=P_GRID, position_ids=axes).dense(), P)
 
 
 @pytest.mark.parametrize("real", [[0, 1, 2], [7, 8, 9], [1, 4, 5]], ids=["right", "left", "holes"])

@@ -32,9 +32,12 @@ def run(args: argparse.Namespace) -> int:
     model_type = subject.model.model_type
     if args.json:
         found = difference and dataclasses.asdict(difference)
-        print(json.dumps({"model_type": model_type, "kinds": subject.kinds, "difference": found}))
+        tried = {"model_type": model_type, "kinds": subject.kinds, "untried": subject.untried}
+        print(json.dumps({**tried, "difference": found}))
     elif difference:
         print(difference)
     else:
         print(f"{model_type}: no difference in {args.prompts} prompts of text, {', '.join(subject.kinds)}")
+        for what in subject.untried:
+            print(f"  not tried, for want of an argument: {what}")
     return 1 if difference else 0

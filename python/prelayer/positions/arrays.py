@@ -32,6 +32,12 @@ def token_table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     return table.contiguous()
 
 
+def table_like(name: str, value: Any, like: Tensor) -> Tensor | None:
+    """As `token_table`, but None for anything other than one value a token, such as a row for each axis."""
+    table = value if isinstance(value, Tensor) else _tensor_of(name, value)
+    return token_table(name, table) if like.shape in (table.shape, (1, *table.shape)) else None
+
+
 def _tensor_of(name: str, value: Any) -> Tensor:
     if isinstance(value, list) and value:
         with contextlib.suppress(TypeError, OverflowError):  # several times faster than torch.tensor

@@ -16,8 +16,9 @@ from prelayer.positions.items import Item, Rule
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media, checked_grid, checked_seconds, measured
 from prelayer.positions.model import Model, model_of
+from prelayer.positions.packing import Prompt, find_prompts
 from prelayer.positions.rules import lay_out
-from prelayer.positions.source import Prompt, Source, find_prompts
+from prelayer.positions.source import GRID_KEYS, Source
 from prelayer.positions.spans import Spans, from_word
 
 _TEXT = Rule("grid", 1)
@@ -34,7 +35,8 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
         processor_outputs: Grids, intervals and the like, under the processor's names. Others are ignored.
     """
     ids = _checked_ids(input_ids)
-    prompts = find_prompts(ids, processor_outputs.get("attention_mask"), _cuts(processor_outputs))
+    mask, cu_seqlens = processor_outputs.get("attention_mask"), processor_outputs.get("cu_seqlens")
+    prompts = find_prompts(ids, mask, cu_seqlens, processor_outputs)
     if len(ids) != 1 or len(prompts) > 1:
         raise ValueError(
             f"build_layout takes one prompt, but input_ids of shape {list(ids.shape)} holds "
@@ -69,6 +71,8 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
         if model is not None:
             items.append(measured(model, kind, number, offset, grid, seconds))
             _check_fit(model, items[-1], num_tokens, num_rows)
+        elif num_rows is not None:
+            bounded(f"num_rows of {kind} {number}, at offset {offset},", num_rows, 1, num_tokens - offset)
     if len(items) > 1:
         items.sort(key=lambda item: item.offset)
         for first, second in itertools.pairwise(items):
@@ -93,13 +97,14 @@ def position_ids(
 
     Args:
         attention_mask: [B, L]. 0 is padding. Where one positive number gives way to another, a packed prompt starts.
-        cu_seqlens: The boundaries of packed prompts, counted in real tokens: [0, 10, 13].
+        cu_seqlens: The boundaries of packed prompts, counted in real tokens: [0, 10, 13]. Without it, a
+            collator's `cu_seq_lens_q`, `seq_idx` or restarting `position_ids` mark them.
         index_row: Put each token's index in its prompt before the other axes, giving [1 + dims, B, L].
     """
     if not isinstance(index_row, bool):
         raise TypeError(f"index_row must be True or False, got {show(index_row)}")
     ids = _checked_ids(input_ids)
-    prompts = find_prompts(ids, attention_mask, _cuts(processor_outputs) if cu_seqlens is None else cu_seqlens)
+    prompts = find_prompts(ids, attention_mask, cu_seqlens, processor_outputs)
     model, found = _read(config, ids, prompts, processor_outputs)
     rule = _TEXT if model is None else model.rule
     spans = [lay_out(rule, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
@@ -126,7 +131,7 @@ def position_ids(
 def sequence_boundaries(attention_mask: Any) -> Tensor:
     """Where the prompts of a padded or packed batch start and end, counted in real tokens: int32 `cu_seqlens`."""
     mask = token_table("attention_mask", attention_mask)
-    counts = (count for _, count, _ in find_prompts(mask, mask, None))
+    counts = (count for _, count, _ in find_prompts(mask, mask, None, {}))
     device = attention_mask.device if isinstance(attention_mask, Tensor) else _CPU
     return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
 
@@ -137,14 +142,10 @@ def _checked_ids(input_ids: Any) -> Tensor:
     return token_table("input_ids", input_ids)
 
 
-def _cuts(outputs: Mapping[str, Any]) -> Any:
-    return outputs.get("cu_seqlens", outputs.get("cu_seq_lens_q"))
-
-
 def _read(
     config: Any, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]
 ) -> tuple[Model | None, list[list[Item]]]:
-    has_media = outputs.get("image_grid_thw") is not None or outputs.get("video_grid_thw") is not None
+    has_media = any(outputs.get(name) is not None for name in GRID_KEYS)
     model = model_of(config, has_media, outputs.get("downsample_mode"))
     return model, [[] for _ in prompts] if model is None else find_items(Source(model, ids, outputs), prompts)
 

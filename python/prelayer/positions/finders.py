@@ -5,7 +5,8 @@ from collections.abc import Callable
 from prelayer._checks import bounded
 from prelayer.positions.arrays import entries
 from prelayer.positions.items import Item
-from prelayer.positions.source import Prompt, Run, Source
+from prelayer.positions.packing import Prompt
+from prelayer.positions.source import Run, Source
 
 
 def find_items(source: Source, prompts: list[Prompt]) -> list[list[Item]]:

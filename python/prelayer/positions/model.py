@@ -53,7 +53,11 @@ class Model:
     def get(self, name: str) -> Any:
         section = SECTION_OF.get(name)
         value = (self.fields if section is None else _section(self.fields, section)).get(name)
-        return self.family.defaults.get(name) if value is None else value
+        if value is None:
+            value = self.family.defaults.get(name)
+            if section is not None and self.fields.get(name) not in (None, value):
+                raise ValueError(f"config's {name} is {show(self.fields[name])}, but is read only from {section}")
+        return value
 
     def size(self, name: str) -> int:
         value = self.get(name)
@@ -106,10 +110,14 @@ def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain
                 f"rule is {family.rule!r}): use build_layout, with the token ids"
             )
         return Model(model_type, family, fields, downsample_mode)
-    if model_type.endswith("_text") and model_type.removesuffix("_text") in _FAMILIES:
-        if has_media:
-            raise ValueError(f"config is the text part ({model_type}) of a model; media need the whole model's config")
-    elif (sections := _mrope_section(fields)) is not None:
+    if model_type.endswith("_text") and model_type.removesuffix("_text") in _FAMILIES and not has_media:
+        return None
+    if has_media and (whole := [name for name in _FAMILIES if model_type.startswith(f"{name}_")]):
+        raise ValueError(
+            f"config's model_type is {show(model_type)}, which is taken for a part of {max(whole, key=len)}; media "
+            "need the whole model's config, or a family from prelayer.register_family"
+        )
+    if (sections := _mrope_section(fields)) is not None:
         raise ValueError(
             f"config has an mrope_section, {show(sections)}, but its model_type {show(model_type)} is unknown. Add it "
             f"with prelayer.register_family. Known: {', '.join(sorted(_FAMILIES))}"

@@ -1,6 +1,5 @@
-"""A processor's output, read in order: prompts, the runs of media tokens in each, and their grids."""
+"""A processor's output, read in order: the runs of media tokens in each prompt, and their grids."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,29 +11,14 @@ from prelayer.positions.arrays import entries, token_table
 from prelayer.positions.items import Item
 from prelayer.positions.media import checked_grid, checked_seconds, measured
 from prelayer.positions.model import Model
+from prelayer.positions.packing import Pieces
 
-Pieces = list[tuple[int, int]]  # (start, stop) of a prompt's stretches of tokens in the flattened batch
-Prompt = tuple[int, int, Pieces]  # row, number of tokens, pieces
 Run = tuple[str, int, int]  # what the tokens are, offset, length
 
 _KINDS = {1: "image", 2: "video", 3: "audio"}
 _GRID_NAMES = {"canvas": ("target_sizes", "target_sizes_videos"), "page": ("image_grid_hw", "video_grid_thw")}
+GRID_KEYS = ("image_grid_thw", "video_grid_thw", "target_sizes", "target_sizes_videos", "image_grid_hw")
 SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
-
-
-def find_prompts(ids: Tensor, attention_mask: Any, cu_seqlens: Any) -> list[Prompt]:
-    mask = None if attention_mask is None else token_table("attention_mask", attention_mask, ids)
-    cuts = [bounded("each entry of cu_seqlens", cut, 0) for cut in entries("cu_seqlens", cu_seqlens)]
-    rows, length = ids.shape
-    prompts = _host.find_sequences(0 if mask is None else mask.data_ptr(), rows, length, cuts)
-    if cu_seqlens is not None:
-        found = [0, *itertools.accumulate(count for _, count, _ in prompts)]
-        if found != [cut for cut, _ in itertools.groupby(cuts)]:
-            raise ValueError(
-                f"cu_seqlens must rise from 0 to the number of real tokens, {found[-1]}, and cut wherever a row or a "
-                f"number in attention_mask ends, got {show(cuts)}"
-            )
-    return prompts
 
 
 class Source:

@@ -83,6 +83,14 @@ class Subject:
     def takes(self, *names: str) -> bool:
         return self._takes_all or not self._named.isdisjoint(names)
 
+    @property
+    def untried(self) -> list[str]:
+        """What the model has but the function takes no argument for, with the argument that it would need."""
+        needs = {kind: _NEEDS[kind] for kind in kinds_of(self.model)} | {"padding": ("attention_mask",)}
+        if "video" in self.kinds and self.model.family.video == "timed":
+            needs["intervals"] = SECONDS_NAMES
+        return [f"{what} ({' or '.join(names)})" for what, names in needs.items() if not self.takes(*names)]
+
     def __call__(self, inputs: Mapping[str, Any]) -> Any:
         given = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
         seconds = next((name for name in SECONDS_NAMES if name in given), None)

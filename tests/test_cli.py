@@ -107,6 +107,7 @@ def test_requests_as_people_save_them(tmp_path, encoding, newline):
         ("{}", "exactly one of"),
         ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
         ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),
+        ('{"prompt_embeds": ""}', "prompt_embeds must name a file, got ''"),
         ('{"prompt": 5}', "prompt must be a string, got 5"),
         ('{"prompt": "a", "task_id": 1}', "task_id is 1"),
         ('{"messages": ["hi"]}', "messages[0]"),

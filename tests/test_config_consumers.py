@@ -1,9 +1,11 @@
 """A `load_config` result, handed to the rest of the package."""
 
+import math
+
 import pytest
 import torch
-from config_samples import GTE, JINA, LLAMA, NOMIC, SNOWFLAKE, model
-from prelayer import Rotary, get_rope_state, load_config
+from config_samples import GTE, JINA, LLAMA, NOMIC, SNOWFLAKE, YARN, model
+from prelayer import Rotary, build_layout, get_rope_state, load_config
 
 
 def frequencies(base, dim):
@@ -41,6 +43,74 @@ def test_rotary_and_the_config_agree_on_theta(fields, overrides, theta):
     config = load_config(fields, hf_overrides=overrides)
     assert config.model_config.hf_config.rope_theta == theta
     torch.testing.assert_close(Rotary.from_config(config).inv_freq, frequencies(theta, 16))
+
+
+def test_theta_inside_rope_scaling_yields_to_an_override():
+    fields = {**LLAMA, "rope_scaling": {"rope_type": "linear", "factor": 2, "rope_theta": 500}}
+    config = load_config(fields, hf_overrides={"rope_theta": 9})
+    torch.testing.assert_close(Rotary.from_config(config).inv_freq, frequencies(9, 16) / 2)
+    assert "would use the 500 in rope_scaling" in config.warnings[0]
+
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 4}
+
+
+@pytest.mark.parametrize(
+    "fields, options, base, dim, stretch",
+    [
+        ({**LLAMA, "rope_scaling": DYNAMIC}, {}, 1e4, 16, 4),
+        ({**LLAMA, "rope_scaling": DYNAMIC}, {"max_model_len": 2000}, 1e4, 16, 2),
+        (NOMIC, {"hf_overrides": {"rope_scaling": DYNAMIC, "max_model_len": 1500}}, 700, 8, 3),
+        ({**LLAMA, "model_max_length": 10**30}, {}, 1e4, 16, 1),
+    ],
+)
+def test_rotary_serves_the_length_that_the_result_has(fields, options, base, dim, stretch):
+    grown = base * (4 * stretch - 3) ** (dim / (dim - 2))
+    torch.testing.assert_close(Rotary.from_config(load_config(fields, **options)).inv_freq, frequencies(grown, dim))
+
+
+def test_the_older_key_in_rope_parameters():
+    config = load_config({**LLAMA, "rope_parameters": {"type": "linear", "factor": 4, "rope_theta": 500}})
+    assert (config.model_config.max_model_len, config.model_config.hf_config.rope_theta) == (4000, 500)
+
+
+def test_rope_scaling_replaces_the_scaling_in_rope_parameters():
+    fields = {**LLAMA, "rope_parameters": {**YARN, "attention_factor": 1.5}, "rope_scaling": {**YARN, "factor": 8}}
+    config = load_config(fields)
+    assert [Rotary.from_config(each).scale for each in (fields, config)] == pytest.approx([1 + math.log(8) / 10] * 2)
+    assert "the other scaling in rope_parameters is not" in config.warnings[0]
+    assert not load_config({**LLAMA, "rope_parameters": {**YARN, "rope_theta": 5}, "rope_scaling": YARN}).warnings
+
+
+@pytest.mark.parametrize("own", [{"rope_theta": 500}, {"rope_parameters": {"rope_type": "default", "rope_theta": 500}}])
+@pytest.mark.parametrize(
+    "overrides", [{"rope_scaling": YARN}, {"rope_parameters": {**YARN, "rope_theta": 9}}, {"rope_theta": 9}], ids=str
+)
+def test_a_text_config_keeps_its_own_rope_fields(own, overrides):
+    fields = {"model_type": "llava", "text_config": {**LLAMA, **own}}
+    config = load_config(fields, hf_overrides=overrides)
+    for rope in map(Rotary.from_config, (config, {**fields, **overrides})):
+        torch.testing.assert_close((rope.inv_freq, rope.scale), (frequencies(500, 16), 1.0))
+    assert config.warnings == [
+        f"hf_overrides sets {name} at the top level, but the language model's is in text_config" for name in overrides
+    ]
+
+
+def test_builders_count_axes_as_the_config_does():
+    sections = {"rope_parameters": {"mrope_section": [2] * 4}, "rope_scaling": {"mrope_section": [2, 3, 3]}}
+    config = load_config(
+        model("A", model_type="hunyuan_vl", **{k: {**v, "rope_type": "default"} for k, v in sections.items()})
+    )
+    assert (config.model_config.mrope_num_dims, Rotary.from_config(config).num_dims) == (3, 3)
+    assert build_layout(config, [1]).num_dims == 3
+    for text in (
+        {"text_config": {"model_type": "glm4v_text"}},
+        {"llm_config": {"rope_scaling": sections["rope_scaling"]}},
+    ):
+        config = load_config(model("A", model_type="new_vl", **text))
+        assert config.model_config.mrope_num_dims == 3
+        with pytest.raises(ValueError, match="'new_vl' is unknown"):
+            build_layout(config, [1])
 
 
 class Model:

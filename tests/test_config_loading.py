@@ -186,3 +186,28 @@ def test_it_logs_and_does_not_print(capfd, monkeypatch):
         logger.setLevel(logging.NOTSET)
     assert "experimental" in messages[0]
     assert any(message.startswith("cache_config.block_size: None -> 100") for message in messages)
+
+
+@pytest.mark.parametrize("sections", ["2,3,3", 8, [], ["a", "b"], [2, -1]], ids=str)
+def test_a_broken_mrope_section(sections):
+    with pytest.raises((TypeError, ValueError), match=r"^config: .*mrope_section must"):
+        load_config({**LLAMA, "rope_scaling": {"rope_type": "default", "mrope_section": sections}})
+
+
+@pytest.mark.parametrize(
+    "fields, options, words",
+    [
+        ({**LLAMA, "rope_scaling": {"rope_type": "yran", "factor": 4}}, {}, "'yran', an unknown scaling"),
+        ({**LLAMA, "rope_parameters": YARN}, {"hf_overrides": {"rope_scaling": None}}, "supplies it again"),
+        ({"text_config": LLAMA}, {"hf_overrides": {"max_position_embeddings": 9}}, "is in text_config"),
+        ({"text_config": {"model_type": "gemma3_text"}}, {}, "unchecked 2048; transformers assumes 131072"),
+        (BAMBA, {"enable_prefix_caching": True, "block_alignment": 32}, "100 is not a multiple of block_alignment 32"),
+    ],
+)
+def test_a_surprise_gets_a_warning(fields, options, words):
+    assert words in load_config(fields, **options).warnings[-1]
+
+
+@pytest.mark.parametrize("suffix", ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel", "Model"])
+def test_which_models_pool(suffix):
+    assert (load_config(model(f"Any{suffix}")).model_config.pooler_config is not None) == (suffix == "Model")

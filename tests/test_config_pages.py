@@ -127,3 +127,7 @@ def test_errors(config, options, words):
 def test_a_hybrid_of_your_own(monkeypatch):
     monkeypatch.setitem(MAMBA_FAMILIES, "MineForCausalLM", MAMBA_FAMILIES["BambaForCausalLM"])
     assert load_config({**BAMBA, "architectures": ["MineForCausalLM"]}).cache_config.block_size == 80
+
+
+def test_mamba_chunk_size_comes_before_chunk_size():
+    assert load_config({**BAMBA, "chunk_size": 7}, enable_prefix_caching=True).cache_config.block_size == 100

@@ -75,3 +75,21 @@ def test_the_rotary_layout(run):
     }
     assert json.loads(run(NOMIC, "--json"))["rotary"]["rotary_dim"] == 8
     assert "unknown" in json.loads(run(BAMBA, "--json"))["rotary"]["layout"]
+
+
+@pytest.mark.parametrize(
+    "scaling, words",
+    [
+        ({"rope_type": "yran", "factor": 4}, "rope_type must be one of"),
+        ({"rope_type": "linear"}, "rope_type 'linear' needs factor"),
+        ({"rope_type": "longrope"}, "short_factor must be a list"),
+        ({"rope_type": "default", "mrope_section": [2, 3, 3]}, "model_type 'llama' has no use for mrope_section"),
+    ],
+)
+def test_a_broken_rotary_fails_but_leaves_the_rest_of_the_report(tmp_path, capsys, scaling, words):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "rope_scaling": scaling}))
+    assert main(["inspect", str(tmp_path), "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert f"config.json: {words}" in err
+    assert words in json.loads(out)["rotary"]["error"]
+    assert json.loads(out)["length"]["stated_by"].startswith("max_position_embeddings 1000")

@@ -22,6 +22,7 @@ CONFIGS = {}
 for _case in read_cases("positions.jsonl"):
     if _case["config"] not in CONFIGS.setdefault(_case["model_type"], []):
         CONFIGS[_case["model_type"]].append(_case["config"])
+CONFIGS["glmga"] = CONFIGS["glm46v"]
 
 
 def upstream(model_type, settings):
@@ -36,7 +37,8 @@ def upstream(model_type, settings):
             return processor._build_position_ids(input_ids, attention_mask, image_grid_hw), None
 
         return fields, SimpleNamespace(get_rope_index=get_rope_index)
-    module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    owner = "glm46v" if model_type == "glmga" else model_type  # it has a config class, but no model class
+    module = importlib.import_module(f"transformers.models.{owner}.modeling_{owner}")
     classes = [value for value in vars(module).values() if isinstance(value, type) and "get_rope_index" in vars(value)]
     model, config = object.__new__(classes[0]), getattr(config, "thinker_config", config)
     vars(model).update(config=config, spatial_merge_size=getattr(config.vision_config, "spatial_merge_size", None))

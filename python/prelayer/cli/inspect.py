@@ -13,6 +13,7 @@ from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
 from prelayer.config.rotary import RotaryConfig
 from prelayer.config.rules import rules_for
+from prelayer.rotary.frequencies import scaled_frequencies
 
 _FLAG_KINDS: dict[type, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
@@ -38,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.sentence_bert_config, **options)
     report = {name: section(config) for name, section in SECTIONS.items()}
     print(json.dumps(_strict(report)) if args.json else "\n".join(_lines(report)))
+    if error := report["rotary"].get("error"):  # the rest of the report still holds
+        raise ValueError(error)
     return 0
 
 
@@ -53,13 +56,19 @@ def _model(config: EngineConfig) -> dict[str, Any]:
 
 
 def _rotary(config: EngineConfig) -> dict[str, Any]:
-    rotary = RotaryConfig(config.model_config.hf_config.as_dict())
-    facts: dict[str, Any] = {"position_axes": config.model_config.mrope_num_dims}
+    model = config.model_config
+    rotary = RotaryConfig(model.hf_config.as_dict())
+    facts: dict[str, Any] = {"position_axes": rotary.num_dims}
     if not rotary.is_known:
         return {**facts, "layout": "unknown: the model has no rotary embedding, or not one that prelayer knows"}
     layer_types: Sequence[str | None] = rotary.layer_types
     for layer_type in layer_types or [None]:
-        spec = rotary.spec(layer_type)
+        try:
+            with model.hf_config.naming_source():
+                spec = rotary.spec(layer_type)
+                scaled_frequencies(spec, None)
+        except (TypeError, ValueError) as error:
+            return {**facts, "error": str(error)}
         layout = {
             "head_size": spec.head_size,
             "rotary_dim": spec.rotary_dim,

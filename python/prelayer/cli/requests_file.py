@@ -105,6 +105,8 @@ def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
     prompts = [name for name in _PROMPTS if name in fields]
     if len(prompts) != 1:
         raise ValueError(f"give exactly one of {', '.join(_PROMPTS)}; got {' and '.join(prompts) or 'none'}")
+    if "prompt_embeds" in fields and not fields["prompt_embeds"].strip():
+        raise ValueError(f"prompt_embeds must name a file, got {show(fields['prompt_embeds'])}")
     if "task_id" in fields and "adapter" not in fields:
         raise ValueError(f"task_id is {fields['task_id']}, but there is no adapter")
     for i, message in enumerate(fields.get("messages", ())):

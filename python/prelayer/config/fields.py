@@ -1,5 +1,6 @@
 """The fields of config.json as attributes, with reads that check the type and name the file."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -99,6 +100,14 @@ class HFConfig(MutableMapping[str, Any]):
     def label(self, name: str) -> str:
         """A field as messages name it: 'model/config.json: text_config.head_dim'."""
         return self._prefix + name
+
+    @contextlib.contextmanager
+    def naming_source(self) -> Iterator[None]:
+        """Puts the file's name before the errors of code that reads the plain dict."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(self.label(str(error))) from None
 
     def get_section(self, name: str) -> "HFConfig | None":
         if (fields := self._typed(name, dict, "a JSON object")) is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from prelayer.config.fields import HFConfig
 from prelayer.config.schema import ModelConfig
 
-_LIMIT_FIELDS = (
+LIMIT_FIELDS = (
     "max_position_embeddings",
     "n_positions",
     "max_seq_len",
@@ -26,7 +26,7 @@ class Limit(NamedTuple):
 
 def length_limit(model: ModelConfig) -> Limit:
     text = model.hf_text_config
-    stated = {name: value for name in _LIMIT_FIELDS if (value := text.get_int(name))}
+    stated = {name: value for name in LIMIT_FIELDS if (value := text.get_int(name))}
     if declared := text.get_int("model_max_length", low=0):
         stated = {"model_max_length": declared}
     name = min(stated, key=stated.__getitem__, default="the default of")

@@ -7,11 +7,13 @@ from typing import Any
 from prelayer._checks import show
 from prelayer.config.changes import recording
 from prelayer.config.fields import HFConfig, plain_copy
-from prelayer.config.length import resolve_length
+from prelayer.config.length import LIMIT_FIELDS, length_limit, resolve_length
 from prelayer.config.mamba_states import MAMBA_FAMILIES
-from prelayer.config.normalize import check_common_fields, settle_dtype, settle_rope_fields, warn_if_misspelt
+from prelayer.config.normalize import SIZE_FIELDS, check_common_fields, settle_dtype, warn_if_misspelt
 from prelayer.config.options import OPTIONS, checked_options
 from prelayer.config.reader import read_sentence_bert, read_with_source
+from prelayer.config.rope_fields import settle_rope_fields
+from prelayer.config.rotary import ROPE_FIELDS, RotaryConfig
 from prelayer.config.rules import MODELS_CONFIG_MAP, apply_rules
 from prelayer.config.schema import (
     CacheConfig,
@@ -56,8 +58,10 @@ def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -
     check_common_fields(model.hf_text_config)
     with recording(result, "loading", "normalised"):
         settle_rope_fields(result)
+    _warn_of_idle_overrides(result)
     settle_dtype(result)
     model.max_model_len = resolve_length(model, model.original_max_model_len)
+    _warn_of_default_length(result)
     apply_rules(result)
     for change in result.changes:
         logger.info("%s: %s -> %s (%s)", change.field, show(change.old), show(change.new), change.reason)
@@ -105,6 +109,27 @@ def _override(model: ModelConfig) -> None:
     if not isinstance(returned, Mapping) and not hasattr(returned, "to_dict"):
         raise TypeError(f"hf_overrides must return the config to use, got {show(returned)}")
     model.hf_config = HFConfig(plain_copy(returned, "hf_overrides"), model.hf_config.label(""))
+
+
+def _warn_of_idle_overrides(config: EngineConfig) -> None:
+    model = config.model_config
+    hf, text = model.hf_config, model.hf_text_config
+    overrides = {} if callable(model.hf_overrides) else model.hf_overrides
+    if overrides.get("rope_scaling", True) is None and hf.get("rope_scaling") is not None:
+        config.warn("hf_overrides clears rope_scaling, but rope_parameters supplies it again; override that too")
+    if text is not hf:
+        for name in (*ROPE_FIELDS, *LIMIT_FIELDS, *SIZE_FIELDS):
+            if name in overrides and hf.get(name) != text.get(name):
+                config.warn(f"hf_overrides sets {name} at the top level, but the language model's is in text_config")
+
+
+def _warn_of_default_length(config: EngineConfig) -> None:
+    model = config.model_config
+    if not length_limit(model).binding and (family := RotaryConfig(model.hf_config.as_dict()).family):
+        config.warn(
+            f"{model.hf_text_config.label('max_position_embeddings')} is missing, so max_model_len is an unchecked "
+            f"{model.max_model_len}; transformers assumes {family.max_position_embeddings} positions"
+        )
 
 
 def _classify(config: EngineConfig) -> None:

@@ -19,6 +19,10 @@ _LOOSE = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
+_SECTION_NAMES = ("mrope_section", "xdrope_section")
+ROPE_FIELDS = ("rope_theta", "rope_parameters", "rope_scaling")
+# What rope_parameters may hold besides a scaling.
+LAYOUT_FIELDS = (*_LOOSE, *_SECTION_NAMES, "mrope_interleaved")
 
 
 class RotaryConfig:
@@ -35,8 +39,10 @@ class RotaryConfig:
         self.family = FAMILIES.get(str(self.model_type))
         # What the config rules of the GTE, Jina and Nomic encoders leave.
         self._kwargs = self._fields.get("rotary_kwargs", fields if "head_size" in fields and "base" in fields else None)
-        self._parameters = _mapping("rope_parameters", self._fields.get("rope_parameters", {}))
-        self._scaling = _mapping("rope_scaling", self._fields.get("rope_scaling", {}))
+        # Both come from one level, or half of an outer scaling would mix into the language model's own.
+        own = next((level for level in levels if not level.keys().isdisjoint(ROPE_FIELDS)), {})
+        self._parameters = _mapping("rope_parameters", own.get("rope_parameters", {}))
+        self._scaling = _mapping("rope_scaling", own.get("rope_scaling", {}))
 
     @property
     def is_known(self) -> bool:
@@ -49,14 +55,23 @@ class RotaryConfig:
         return list(dict.fromkeys([*named, *_BY_LAYER])) if self.model_type in ("gemma3", "neomme") else named
 
     @property
-    def num_dims(self) -> int | None:
-        """The number of position axes of an M-RoPE model, known to us or not. None for any other."""
+    def sections(self) -> Any:
+        """The mrope_section of an M-RoPE model, known to us or not, unchecked. None for any other."""
+        for layer_type in self.layer_types or [""]:
+            if (sections := self._sections(self._settings(layer_type))) is not None:
+                return sections
+        return None if self.family else _sections_anywhere(self._fields)
+
+    @property
+    def num_dims(self) -> int:
+        """The number of position axes."""
         if self.model_type == "neomme":
             return 2
-        for layer_type in self.layer_types or [""]:
-            if isinstance(sections := self._sections(self._settings(layer_type)), list | tuple):
-                return len(sections)
-        return None
+        if (sections := self.sections) is None:
+            return 1
+        if not isinstance(sections, list | tuple) or not sections:
+            raise ValueError(f"mrope_section must be a list with a count for each position axis, got {show(sections)}")
+        return len([bounded("each entry of mrope_section", without_point(count), 0) for count in sections])
 
     def spec(self, layer_type: str | None = None) -> RotarySpec:
         if self._kwargs is not None:
@@ -116,6 +131,8 @@ class RotaryConfig:
             loose = {"rope_theta": 1e6, **loose, "partial_rotary_factor": 0.25}
         if not any(sources):
             sources = [DEFAULT_SCALINGS.get(str(self.model_type), {})]
+        elif sources[1].keys() & {"rope_type", "type"}:  # as in transformers, the one scaling replaces the other
+            sources[0] = {key: value for key, value in sources[0].items() if key in LAYOUT_FIELDS}
 
         settings = {"rope_type": "default", **loose}
         for source in map(_present, sources):
@@ -154,6 +171,15 @@ class RotaryConfig:
                 f"{head_size}; it must be at most 1"
             )
         return head_size, int(head_size * factor)
+
+
+def _sections_anywhere(fields: Fields) -> Any:
+    """Models that we do not know keep it under other parents, such as llm_config."""
+    for name in _SECTION_NAMES:
+        if fields.get(name) is not None:
+            return fields[name]
+    parents = (value for value in fields.values() if type(value) is dict)
+    return next((found for found in map(_sections_anywhere, parents) if found is not None), None)
 
 
 def _present(fields: Fields) -> dict[str, Any]:

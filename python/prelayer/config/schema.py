@@ -62,7 +62,7 @@ class ModelConfig:
     @property
     def mrope_num_dims(self) -> int:
         """The number of position axes: 1 without M-RoPE."""
-        return RotaryConfig(self.hf_config.as_dict()).num_dims or 1
+        return RotaryConfig(self.hf_config.as_dict()).num_dims
 
     @property
     def text_config_path(self) -> str:

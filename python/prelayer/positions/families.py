@@ -62,7 +62,7 @@ _add("cosmos3_edge", _qwen(19, 18, 20) | _sizes(16, 1), video="frames")
 _add("cohere_compass", _qwen(255031, 255032, 255028) | _sizes(16), video="frames")
 _add("glm4v", _glm(151343, 151344, 151339, 151341) | _sizes(14), video="image_frames")
 _add("glm4v_moe", _glm(151363, 151364, 151339, 151341) | _sizes(14), video="image_frames")
-_add("glm46v", _glm(151343, 151344, 151339, 151361) | _sizes(14), video="image_frames")
+_add("glm46v glmga", _glm(151343, 151344, 151339, 151361) | _sizes(14), video="image_frames")
 _add("glm_ocr", _glm(59280, 59281, 59256, 59258) | _sizes(14), video="image_frames")
 _add(
     "ernie4_5_vl_moe",

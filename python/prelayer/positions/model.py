@@ -6,6 +6,7 @@ from typing import Any
 from prelayer._checks import MAX_DIMS, bounded, positive, show
 from prelayer._files import misspelt, without_point
 from prelayer.config.reader import read_config
+from prelayer.config.rotary import RotaryConfig
 from prelayer.positions.families import known_families
 from prelayer.positions.family import Family
 from prelayer.positions.items import Rule
@@ -87,7 +88,7 @@ class Model:
         return 13 * windows + (rest + 7) // 8
 
     def _num_sections(self) -> int:
-        sections = _mrope_section(self.fields) or self.family.defaults.get("mrope_section")
+        sections = RotaryConfig(self.fields).sections or self.family.defaults.get("mrope_section")
         if not isinstance(sections, list | tuple) or not 3 <= len(sections) <= MAX_DIMS:
             raise ValueError(
                 f"{self.model_type} has an axis for each entry of the config's mrope_section, which must have 3 to "
@@ -117,7 +118,7 @@ def model_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain
             f"config's model_type is {show(model_type)}, which is taken for a part of {max(whole, key=len)}; media "
             "need the whole model's config, or a family from prelayer.register_family"
         )
-    if (sections := _mrope_section(fields)) is not None:
+    if (sections := RotaryConfig(fields).sections) is not None:
         raise ValueError(
             f"config has an mrope_section, {show(sections)}, but its model_type {show(model_type)} is unknown. Add it "
             f"with prelayer.register_family. Known: {', '.join(sorted(_FAMILIES))}"
@@ -136,14 +137,3 @@ def _section(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     if section is None:
         return {}
     raise TypeError(f"config's {name} must be a dict, got {show(section)}")
-
-
-def _mrope_section(fields: Mapping[str, Any]) -> Any:
-    """It has lived under many parents: text_config, llm_config, rope_scaling, rope_parameters, a layer type."""
-    for name in ("mrope_section", "xdrope_section"):
-        if fields.get(name) is not None:
-            return fields[name]
-    for value in {"text_config": None, **fields}.values():  # that one first
-        if type(value) is dict and (found := _mrope_section(value)) is not None:
-            return found
-    return None

@@ -47,6 +47,8 @@ class HybridAttentionMambaModelConfig(VerifyAndUpdateConfig):
         config.set("cache_config.block_size", pages.block_size, reason)
         if pages.block_size % step:
             config.warn(f"block_size {pages.block_size} is kept, although it is not a multiple of {step}")
+        elif pages.block_size % cache.block_alignment:
+            config.warn(f"block_size {pages.block_size} is not a multiple of block_alignment {cache.block_alignment}")
         if cache.enable_prefix_caching and pages.block_size != needed:
             config.warn(f"block_size {pages.block_size} is kept, although mamba_block_size is {needed}")
         if pages.padding_bytes:

@@ -3,11 +3,12 @@
 from prelayer._checks import show
 from prelayer.config.fields import HFConfig
 from prelayer.config.normalize import warn_if_misspelt
-from prelayer.config.rotary import LAYOUT_FIELDS, RotaryConfig
+from prelayer.config.rotary import LAYOUT_FIELDS
+from prelayer.config.rotary_families import SCALING_ALIASES
 from prelayer.config.schema import EngineConfig
 
 _OLD_ROPE_TYPES = {"su": "longrope", "mrope": "default"}
-_ROPE_TYPES = ("default", "linear", "dynamic", "xdrope", "ntk", "yarn", "longrope", "llama3", *_OLD_ROPE_TYPES)
+_ROPE_TYPES = ("default", "linear", "dynamic", "ntk", "yarn", "longrope", "llama3", *SCALING_ALIASES)
 
 
 def settle_rope_fields(config: EngineConfig) -> None:
@@ -17,7 +18,7 @@ def settle_rope_fields(config: EngineConfig) -> None:
     if model.hf_text_config is not model.hf_config:
         _settle_rope(config, model.hf_text_config, model.text_config_path)
     with model.hf_config.naming_source():
-        _ = RotaryConfig(model.hf_config.as_dict()).num_dims
+        _ = model.mrope_num_dims  # raises for a broken mrope_section
 
 
 def _settle_rope(config: EngineConfig, hf: HFConfig, path: str) -> None:

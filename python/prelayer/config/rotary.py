@@ -150,7 +150,7 @@ class RotaryConfig:
 
     def _sections(self, settings: Fields) -> Any:
         default = self.family.mrope_section if self.family else None
-        sections = settings.get("mrope_section", settings.get("xdrope_section", default))
+        sections = next((settings[name] for name in _SECTION_NAMES if name in settings), default)
         return list(map(without_point, sections)) if isinstance(sections, list) else sections
 
     def _sizes(self, family: Family, settings: Fields) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 from prelayer._checks import MAX_DIMS, bounded, positive, show
 
 MAX_HEAD_SIZE = 1024
+MAX_LENGTH = 2**53
 # (reads adjacent pairs, writes adjacent pairs)
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
 SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels")
@@ -31,7 +32,7 @@ class RotarySpec:
         if bounded(f"rotary_dim, in a head of {self.head_size},", self.rotary_dim, 2, self.head_size) % 2:
             raise ValueError(f"rotary_dim must be even, got {self.rotary_dim} in a head of {self.head_size}")
         if self.max_position is not None:
-            bounded("max_position (max_position_embeddings)", self.max_position, 1, 2**53)
+            bounded("max_position (max_position_embeddings)", self.max_position, 1, MAX_LENGTH)
         positive("base (rope_theta)", self.base)
         if not isinstance(self.rope_scaling, Mapping | None):
             raise TypeError(f"rope_scaling must be a dict or None, got {show(self.rope_scaling)}")

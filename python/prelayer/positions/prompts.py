@@ -9,9 +9,10 @@ from prelayer.positions.families import known_families
 from prelayer.positions.items import Item
 from prelayer.positions.model import Model
 from prelayer.positions.rules import lay_out
+from prelayer.positions.source import TOKEN_KINDS
 from prelayer.positions.spans import ONE_ROW, extents
 
-_TYPES = {"image": 1, "video": 2, "audio": 3}
+_TYPES = {kind: value for value, kind in TOKEN_KINDS.items()}
 _CANVAS_IDS = ("image_token", "video_token", "image_start", "image_end", "slice_start", "slice_end", "newline")
 
 

@@ -15,9 +15,11 @@ from prelayer.positions.packing import Pieces
 
 Run = tuple[str, int, int]  # what the tokens are, offset, length
 
-_KINDS = {1: "image", 2: "video", 3: "audio"}
+TOKEN_KINDS = {1: "image", 2: "video", 3: "audio"}  # by their value in mm_token_type_ids
 _GRID_NAMES = {"canvas": ("target_sizes", "target_sizes_videos"), "page": ("image_grid_hw", "video_grid_thw")}
-GRID_KEYS = ("image_grid_thw", "video_grid_thw", "target_sizes", "target_sizes_videos", "image_grid_hw")
+IMAGE_GRID_KEYS = ("image_grid_thw", "target_sizes", "image_grid_hw")
+VIDEO_GRID_KEYS = ("video_grid_thw", "target_sizes_videos")
+GRID_KEYS = IMAGE_GRID_KEYS + VIDEO_GRID_KEYS
 SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
 
 
@@ -50,9 +52,9 @@ class Source:
             return self._runs_from_ids(pieces)
         runs = []
         for value, offset, length in _host.find_runs(self._types.data_ptr(), pieces, None):
-            if value not in _KINDS or (value == 3 and not self.model.has_audio):
+            if value not in TOKEN_KINDS or (value == 3 and not self.model.has_audio):
                 raise ValueError(f"mm_token_type_ids is {value} at token {offset}, unknown to {self.model.model_type}")
-            runs.append((_KINDS[value], offset, length))
+            runs.append((TOKEN_KINDS[value], offset, length))
         if self.given["audio"] and all(kind != "audio" for kind, _, _ in runs):  # types that mark vision only
             runs = sorted(runs + self.id_runs(pieces, audio="audio_token_id"), key=lambda run: run[1])
         return runs

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from prelayer._checks import bounded, show
 from prelayer.config.reader import read_config
 from prelayer.config.rotary import RotaryConfig
-from prelayer.config.rotary_spec import PAIRINGS, RotarySpec
+from prelayer.config.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec
 from prelayer.config.schema import EngineConfig
 from prelayer.ops.direct import fastest
 from prelayer.ops.tangents import refuse_tangents
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
-
-_MAX_LENGTH = 2**53
 
 _apply_rope = torch.ops.prelayer.apply_rope.default
 _apply_rope_ = fastest("apply_rope_")
@@ -70,7 +68,7 @@ class Rotary(nn.Module):
             head_size, rotary_dim, max_position, base, rope_scaling, pairing, sections, section_layout, rotates_tail
         )
         if max_model_len is not None:
-            max_model_len = bounded("max_model_len", max_model_len, 1, _MAX_LENGTH)
+            max_model_len = bounded("max_model_len", max_model_len, 1, MAX_LENGTH)
         frequencies, self.scale = scaled_frequencies(spec, max_model_len)
         self.head_size, self.rotary_dim, self.num_dims = int(head_size), int(rotary_dim), spec.num_dims
         self.pairing, self.rotates_tail = pairing, rotates_tail
@@ -90,7 +88,7 @@ class Rotary(nn.Module):
     ) -> Rotary:
         """`layer_type` is needed where sliding and full attention layers have settings of their own."""
         if max_model_len is None and isinstance(config, EngineConfig):
-            max_model_len = min(config.model_config.max_model_len, _MAX_LENGTH)  # 10^30 stands for no limit
+            max_model_len = min(config.model_config.max_model_len, MAX_LENGTH)  # 10^30 stands for no limit
         spec = RotaryConfig(read_config(config)).spec(layer_type)
         return cls(**vars(spec), max_model_len=max_model_len, device=device)
 

@@ -15,12 +15,12 @@ from prelayer._checks import show
 from prelayer.config.reader import read_config
 from prelayer.positions.model import SECTION_OF, Model, model_of
 from prelayer.positions.prompts import kinds_of, with_token_ids
-from prelayer.positions.source import SECONDS_NAMES
+from prelayer.positions.source import IMAGE_GRID_KEYS, SECONDS_NAMES, VIDEO_GRID_KEYS
 
 DEFAULT_MODEL_TYPE = "qwen2_5_vl"
 _NEEDS = {
-    "image": ("image_grid_thw", "target_sizes", "image_grid_hw"),
-    "video": ("video_grid_thw", "target_sizes_videos"),
+    "image": IMAGE_GRID_KEYS,
+    "video": VIDEO_GRID_KEYS,
     "audio": ("audio_seqlens",),
     "target": ("image_grid_thw",),
 }

@@ -20,8 +20,8 @@ from prelayer import (
     PromptAdapterRequest,
     block_keys,
 )
-from prelayer.integrations.engine import without_cudnn_attention
 from prelayer.integrations.serving import Request, generate
+from prelayer.integrations.transformers.generation.setting import without_cudnn_attention
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig

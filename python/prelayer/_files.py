@@ -1,6 +1,7 @@
 """Reads files within limits, and JSON as people save it: UTF-8, 16 or 32, with or without a byte-order mark."""
 
 import json
+import os
 import re
 import stat
 import sys
@@ -25,13 +26,18 @@ _SLIPS = {
 }
 
 
-def read_bytes(path: Path, limit: int, *, may_wait: bool = False) -> bytes:
+def checked_status(path: Path, *, may_wait: bool = False) -> os.stat_result:
     """`may_wait` admits pipes and devices. It is for a file that the user names, not one that a file or folder does."""
     if any(char == "\0" or "\ud800" <= char < "\udc80" for char in str(path)):
         raise ValueError(f"{show(str(path))} cannot be the name of a file")
     status = path.stat()
     if not (may_wait or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise ValueError(f"{path} is a pipe or a device, not a file")
+    return status
+
+
+def read_bytes(path: Path, limit: int, *, may_wait: bool = False) -> bytes:
+    status = checked_status(path, may_wait=may_wait)
     parts, size = [], 0
     with path.open("rb") as file:
         while max(size, status.st_size) <= limit and (part := file.read(max(status.st_size - size, 2**20))):

@@ -15,3 +15,9 @@ def shortened(value: object, limit: int = 500) -> str:
     """The start and end of `str(value)`. Another library's error may quote a whole file."""
     text = str(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{shortened(error.filename)}: {error.strerror}"
+    return str(error)

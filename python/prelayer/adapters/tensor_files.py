@@ -2,7 +2,10 @@
 
 import io
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
+from prelayer._files import check_size, checked_status
 from prelayer._text import shortened
 from prelayer.adapters.archives import MAX_INDEX_BYTES, find_excess
 
@@ -20,13 +24,29 @@ _LFS_START = b"version https://git-lfs"
 
 def read_safetensors(data: bytes, source: Path | str) -> dict[str, Tensor]:
     """The library checks every shape against the data's length before it allocates anything."""
-    _refuse_pointer(data, source)
-    if MAX_INDEX_BYTES < (size := int.from_bytes(data[:8], "little")) <= len(data):
-        raise ValueError(f"{source} has a header of {size} bytes, over the limit of {MAX_INDEX_BYTES}")
-    try:
+    with _naming_faults(data, len(data), source, ValueError):
         return safetensors.torch.load(data)
-    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        if data.startswith(_PICKLE_STARTS) and data[8:9] != b"{":
+
+
+@contextmanager
+def opened_safetensors(path: Path, max_bytes: int) -> Iterator[Any]:
+    """The library's handle, which has read the header and no more."""
+    check_size(size := checked_status(path).st_size, max_bytes, path)
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_START))
+    with _naming_faults(start, size, path), safetensors.safe_open(path, "pt") as handle:
+        yield handle
+
+
+@contextmanager
+def _naming_faults(start: bytes, size: int, source: Path | str, *more: type[Exception]) -> Iterator[None]:
+    _refuse_pointer(start, source)
+    if MAX_INDEX_BYTES < (header := int.from_bytes(start[:8], "little")) <= size:
+        raise ValueError(f"{source} has a header of {header} bytes, over the limit of {MAX_INDEX_BYTES}")
+    try:
+        yield
+    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, *more) as error:
+        if start.startswith(_PICKLE_STARTS) and start[8:9] != b"{":
             raise ValueError(f"{source} is a pickle, which could run code: save it as safetensors") from None
         raise ValueError(f"{source} is not a whole safetensors file: {shortened(error)}") from None
 

@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from prelayer._text import describe
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, show
-from prelayer.cli.terminal import describe, guarded_output, note
+from prelayer.cli.terminal import guarded_output, note
 from prelayer.ops import backend
 
 

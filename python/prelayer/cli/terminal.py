@@ -50,12 +50,6 @@ def note(text: str) -> None:
     print(printable(shortened(text, 2000)), file=sys.stderr, flush=True)
 
 
-def describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{shortened(error.filename)}: {error.strerror}"
-    return str(error)
-
-
 def positive(text: str) -> int:
     if not text.isdecimal() or len(text) > 20 or not 1 <= int(text) <= INT32_MAX:
         raise argparse.ArgumentTypeError(f"must be a positive whole number, at most {INT32_MAX}, got {show(text)}")

@@ -1,0 +1,22 @@
+"""Draws the pictures that requests.jsonl, beside this file, asks about."""
+
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+SIDE = 256
+
+
+def draw(shape: str, colour: str, x: int = SIDE // 2, y: int = SIDE // 2, radius: int = 80) -> Image.Image:
+    picture = Image.new("RGB", (SIDE, SIDE), "white")
+    pen = ImageDraw.Draw(picture)
+    if shape == "circle":
+        pen.circle((x, y), radius, fill=colour)
+    else:
+        pen.regular_polygon((x, y, radius), {"triangle": 3, "square": 4}[shape], fill=colour)
+    return picture
+
+
+if __name__ == "__main__":
+    for shape, colour in (("circle", "red"), ("triangle", "blue"), ("square", "green")):
+        draw(shape, colour).save(Path(__file__).with_name(f"{shape}.png"))

@@ -1,0 +1,78 @@
+"""Answer a file of requests: text, pictures, video, prompt embeddings and soft prompts, in the same batches."""
+
+import argparse
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from prelayer.cli.terminal import positive
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = Path(__file__).resolve().parents[2] / "example" / "requests.jsonl"
+
+
+class _TerminatedError(KeyboardInterrupt):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, metavar="M", help="a hub id or a folder (default: %(default)s)")
+    add("--requests", type=Path, metavar="FILE", help="a JSON object per line (default: a built-in example)")
+    add("--output", type=Path, metavar="FILE", help="append each answer here; the same command then resumes the job")
+    add("--max-new-tokens", type=positive, default=32, metavar="N", help="if a request names none (default: 32)")
+    add("--seed", type=_seed, metavar="N", help="make sampled answers repeat")
+    add("--ignore-eos", action="store_true", help="go on past an end-of-sequence token")
+    add("--allow-remote-media", action="store_true", help="fetch pictures and videos from http(s) URLs")
+    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add(
+        "--dtype",
+        choices=["auto", "float32", "float16", "bfloat16"],
+        default="auto",
+        help="auto is float32 on a CPU, and the model's own on a GPU",
+    )
+    add("--max-batch-tokens", type=positive, metavar="N", help="per step (default: 8192 on a GPU, 1024 on a CPU)")
+    add("--max-cache-tokens", type=positive, metavar="N", help="in the KV cache (default: fits the job and memory)")
+    add(
+        "--max-adapters",
+        type=positive,
+        default=64,
+        metavar="N",
+        help="loaded at once; requests for others wait (default: %(default)s)",
+    )
+    add("--compile", action="store_true", help="use torch.compile, which pays only in long jobs")
+    add("--no-compile", action="store_false", dest="compile", help="the default")
+
+
+def run(args: argparse.Namespace) -> int:
+    with _sigterm_as_interrupt():
+        try:
+            try:
+                from prelayer.cli.generate.command import answer_file
+            except ImportError as error:
+                raise ImportError(f"{error}: install prelayer with its [generate] extra") from error
+            return answer_file(args, args.requests or EXAMPLE)
+        except _TerminatedError:
+            return 128 + signal.SIGTERM
+
+
+def _seed(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    def interrupt(*_: object) -> NoReturn:
+        raise _TerminatedError
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    former = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, former)

@@ -1,0 +1,126 @@
+"""Where answers go: to stdout in the requests' order, or to a file from which the job can be resumed."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import IO
+
+from prelayer.cli.generate.answers import BATCH_ID, Answer
+
+_STARTS = (b'{"key": "', f'{{"id": "{BATCH_ID}'.encode())
+_KEY = re.compile(b'(?:%s)([0-9]+-[0-9a-f]{16})"' % b"|".join(map(re.escape, _STARTS)))
+
+
+class Printer:
+    """Holds an answer back until those before it are printed."""
+
+    def __init__(self, model: str, as_json: bool) -> None:
+        self._model, self._as_json = model, as_json
+        self._held: dict[int, str] = {}
+        self._next = 1
+        self.done: set[str] = set()  # nothing is, from an earlier run
+
+    def write(self, answer: Answer) -> None:
+        is_json = self._as_json or answer.heading.batch_url
+        self._held[answer.ordinal] = json.dumps(answer.record(self._model, False)) if is_json else answer.for_person()
+        while self._next in self._held:
+            print(self._held.pop(self._next), flush=True)
+            self._next += 1
+
+    def close(self) -> None:
+        """After an interrupt, prints the finished answers that wait behind unfinished ones."""
+        for ordinal in sorted(self._held):
+            print(self._held.pop(ordinal), flush=True)
+
+
+class AnswerFile:
+    """`done` has the keys that the file answers already. Its errors and a torn last line go, to be tried again.
+
+    A file with any other line is refused, and left as it is.
+    """
+
+    def __init__(self, path: Path, model: str, keys: Container[str]) -> None:
+        self._name, self._path, self._model = f"--output {path}", Path(os.path.realpath(path)), model
+        if self._path.exists() and not self._path.is_file():
+            raise ValueError(f"{self._name} is not a regular file; leave the flag out to write to stdout")
+        self._file = self._locked(path.open("a+b"))
+        try:
+            lines = list(self._survey(keys))
+            self.done = {key for key in lines if key}
+            if not all(lines):
+                self._keep_only(lines)
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, answer: Answer) -> None:
+        self._file.write(json.dumps(answer.record(self._model, True)).encode() + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _locked(self, file: IO[bytes]) -> IO[bytes]:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ValueError(f"{self._name} is being written by another job") from None
+        return file
+
+    def _survey(self, keys: Container[str]) -> Iterator[str | None]:
+        """For each line, the key that it answers, or None if it is to go."""
+        self._file.seek(0)
+        advice = "give another --output, or remove the file to start again"
+        for number, line in enumerate(self._file, start=1):
+            found = _KEY.match(line)
+            if (not line.endswith(b"\n") and (found or _begins_a_key(line))) or (not line.strip() and number > 1):
+                yield None
+            elif not found or not isinstance(record := _parsed(line), dict):
+                raise ValueError(f"{self._name} is not a file of answers, going by its line {number}: {advice}")
+            elif record.get("error") is not None:
+                yield None
+            elif (key := found[1].decode()) in keys:
+                yield key
+            else:
+                raise ValueError(
+                    f"{self._name}, line {number}, answers another request than line {key.partition('-')[0]} now has, "
+                    f"or comes from another --model, --dtype, --max-new-tokens, --ignore-eos or --seed: {advice}"
+                )
+
+    def _keep_only(self, lines: list[str | None]) -> None:
+        """Through a new file, so that a kill in between loses nothing."""
+        handle, name = tempfile.mkstemp(dir=self._path.parent, prefix=f".{self._path.name}.")
+        kept = self._locked(os.fdopen(handle, "wb"))
+        try:
+            self._file.seek(0)
+            kept.writelines(line for line, key in zip(self._file, lines, strict=True) if key)
+            kept.flush()
+            os.fsync(kept)
+            shutil.copymode(self._path, name)
+            os.replace(name, self._path)
+        except BaseException:
+            Path(name).unlink(missing_ok=True)
+            kept.close()
+            raise
+        self._file.close()
+        self._file = kept
+
+
+def _begins_a_key(line: bytes) -> bool:
+    return any(
+        start.startswith(line) or re.fullmatch(re.escape(start) + rb"[0-9]+(-[0-9a-f]{0,16})?", line)
+        for start in _STARTS
+    )
+
+
+def _parsed(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except (RecursionError, ValueError):
+        return None

@@ -1,0 +1,181 @@
+"""Every name that generation uses and that transformers does not make public."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import transformers
+from torch import Tensor, nn
+
+# From this release on, models hand their keys and values to `cache.update`, and the cache has the layout read here.
+PAGER_SINCE = (5, 27)
+HAS_PAGER = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) >= PAGER_SINCE
+ADD_DEEPSTACK = "_deepstack_process"  # the decoder's method that adds one level of features
+SAFETY_MARGIN = 0.05  # the share of the cache that the scheduler keeps from new requests
+
+_UNSET = object()
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of this one instance, past its class's setters."""
+    own = vars(owner)
+    former = own.get(name, _UNSET)
+    own[name] = value
+    try:
+        yield
+    finally:
+        if former is _UNSET:
+            del own[name]
+        else:
+            own[name] = former
+
+
+def attention_name(config: Any) -> str:
+    name: str = config._attn_implementation
+    return name
+
+
+@contextmanager
+def attending_with(name: str, part: nn.Module, *more_configs: Any) -> Iterator[None]:
+    """Sends the attention of `part` of a model to the function that is registered under `name`."""
+    configs = [*more_configs, *(vars(module).get("config") for module in part.modules())]
+    with ExitStack() as stack:
+        for config in {id(c): c for c in configs if isinstance(c, transformers.PretrainedConfig)}.values():
+            stack.enter_context(replaced(config, "_attn_implementation_internal", name))
+        yield
+
+
+def fatal_error(manager: Any) -> BaseException | None:
+    """What stopped the thread of a ContinuousBatchingManager."""
+    error: BaseException | None = manager.background_thread_status.fatal_error
+    return error
+
+
+class CachedLayer(NamedTuple):
+    """What one call of `cache.update` stores for a token."""
+
+    key_shape: tuple[int, int]  # heads, width
+    value_shape: tuple[int, int]
+    window: int  # 0 is full attention
+
+
+class Chunk(NamedTuple):
+    """One request's share of a step."""
+
+    number: int
+    past: int  # tokens before it
+    token_ids: list[int]  # of a prompt. It is empty in decoding, where the token is the one that came last
+    yields_token: bool
+    state: Any  # a preempted request gets another
+    completed_blocks: Any
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) or 1
+
+
+class Pager:
+    """transformers' scheduler, paged KV cache and preemption, a step at a time.
+
+    The manager that transformers puts around them also builds a step's inputs, and knows neither rows nor axes.
+    """
+
+    def __init__(
+        self, layers: Sequence[CachedLayer], like: Tensor, page_size: int, num_tokens: int, max_running: int
+    ) -> None:
+        from transformers.generation.continuous_batching import cache, distributed, offloading_manager, scheduler
+
+        types = ["sliding_attention" if layer.window else "full_attention" for layer in layers]
+        is_latent = layers[0].key_shape != layers[0].value_shape and layers[0].key_shape[0] == 1
+        config = SimpleNamespace(
+            layer_types=types,
+            sliding_window=max(layer.window for layer in layers),
+            kv_lora_rank=layers[0].key_shape[1] if is_latent else None,
+        )
+        stored = {
+            index: [((1, heads, 1, width), like.dtype, like.device) for heads, width in layer[:2]]
+            for index, layer in enumerate(layers)
+        }
+        sizes = transformers.ContinuousBatchingConfig(
+            page_size=page_size, num_blocks=-(-num_tokens // page_size), max_batch_tokens=1, max_blocks_per_request=0
+        )
+        self._cache = cache.PagedAttentionCache(config, sizes, like.device, stored, like.dtype)
+        self._scheduler = scheduler.FIFOScheduler(self._cache, SAFETY_MARGIN, max_running)
+        alone = distributed.DistributedHelper(None, None)
+        self._preempt = offloading_manager.OffloadingManager(
+            self._cache, self._scheduler, 0.0, 1.0, None, alone
+        ).offload_requests
+        self._of_layer = [self._cache.layer_to_allocator[index] for index in range(len(layers))]
+        self._of_window = {layer.window: allocator for layer, allocator in zip(layers, self._of_layer, strict=True)}
+        self.windows = list(self._of_window)
+        self.page_size = page_size
+        self._pages: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def add(self, number: int, token_ids: list[int]) -> None:
+        from transformers.generation.continuous_batching.requests import RequestState
+
+        self._scheduler.add_waiting_request(RequestState(str(number), token_ids, max_new_tokens=None))
+
+    def end(self, number: int) -> None:
+        """Frees a request's blocks. Steps that are already queued may still use them."""
+        self._scheduler.set_request_cancellation(str(number))
+        self._scheduler.clear_cancelled_requests()
+        self._scheduler.block_new_requests = False  # set by a preemption
+
+    def schedule(self, max_tokens: int) -> list[Chunk]:
+        while (scheduled := self._scheduler.schedule_batch(max_tokens, 2**62)[0]) is None:
+            if not self._preempt():
+                raise RuntimeError("the KV cache is full, and no request can make room")
+        if scheduled and self._scheduler.starved_requests:
+            self._preempt()
+        chunks = []
+        for share in scheduled:
+            state, past = share.state, share.state.position_offset
+            ids = state.tokens_to_process if past < len(state.initial_tokens) else []
+            chunks.append(Chunk(int(state.request_id), past, ids, share.has_new_token, state, share.complete_blocks))
+        return chunks
+
+    def advance(self, chunks: Iterable[Chunk]) -> None:
+        """Call it once the chunks' step is queued. Their prompt blocks are then offered to later steps."""
+        for chunk in chunks:
+            chunk.state.position_offset += chunk.length
+            if chunk.token_ids:
+                self._cache.mark_complete_blocks(chunk.state, chunk.completed_blocks)
+                chunk.state.tokens_to_process = [0]  # the scheduler counts it
+
+    def record(self, chunk: Chunk, token: int) -> bool:
+        """Keeps the token for a preemption. False if one came first: the token will then be generated again."""
+        if chunk.state.status.name == "FINISHED":
+            return False
+        chunk.state.generated_tokens.append(token)
+        return True
+
+    def blocks(self, window: int, chunk: Chunk) -> list[int]:
+        blocks: list[int] = self._of_window[window].block_table[chunk.state.request_id]
+        return blocks
+
+    def rows_written(self, window: int, chunk: Chunk) -> list[int]:
+        rows: list[int] = self._of_window[window].get_write_indices(chunk.state.request_id, chunk.past, chunk.length)
+        return rows
+
+    def rows_read(self, window: int, chunk: Chunk) -> list[int]:
+        """Those of the keys that the chunk sees, its own last. Row 0 is never written, and serves as padding."""
+        rows: list[int] = self._of_window[window].get_read_indices(chunk.state.request_id, chunk.past, chunk.length)
+        return rows
+
+    def exchange(self, layer: int, k: Tensor, v: Tensor, written: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores k and v, [tokens, heads, width]. Returns the rows `read`, or k and v if there are none."""
+        keys, values = self._of_layer[layer].update(k, v, layer, read, written)
+        return keys, values
+
+    def pages(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, each [blocks, page, heads, width]."""
+        if layer not in self._pages:
+            allocator = self._of_layer[layer]
+            keys, values = allocator.get_cache_for_block_table(layer)
+            step = allocator.block_physical_stride // self.page_size
+            self._pages[layer] = keys[::step], values[::step]
+        return self._pages[layer]

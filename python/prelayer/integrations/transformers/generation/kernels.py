@@ -1,0 +1,109 @@
+"""Attention over sequences that lie end to end, on other libraries' kernels. Tensors are [tokens, heads, width]."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+FLASH_ATTN_PAGE = 256  # its paged kernel takes multiples of this
+MAX_PAGED_WIDTH = 256  # of a head, in our own
+_MAX_SCORES = 2**22  # of one head, at a time
+
+
+def has_fast_kernels(device: torch.device) -> bool:
+    """Flash attention and Triton both begin at Ampere."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def runs_flash(like: Tensor) -> bool:
+    return like.element_size() == 2 and has_fast_kernels(like.device)
+
+
+def fits_flash(width: int) -> bool:
+    return width % 8 == 0 and width <= 256
+
+
+@functools.cache
+def flash_attn() -> Any:
+    """The flash-attn package, or None. One that is installed and broken raises."""
+    if importlib.util.find_spec("flash_attn") is None:
+        return None
+    package = importlib.import_module("flash_attn")
+    return package if hasattr(package, "flash_attn_varlen_func") else None  # flash-attn-4 shares the folder's name
+
+
+def flash(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    *,
+    scale: float | None,
+    causal: bool,
+    window: int = 0,
+) -> Tensor:
+    """`starts`, int32, and `longest` are of the queries and of the keys. A sequence's queries are its last tokens."""
+    left, right = (window - 1, 0) if window else (-1, -1)
+    out: Tensor
+    if package := flash_attn():
+        out = package.flash_attn_varlen_func(
+            q, k, v, *starts, *longest, softmax_scale=scale, causal=causal, window_size=(left, right)
+        )
+    else:
+        sides = {"window_size_left": left, "window_size_right": right} if window else {}
+        out = torch.ops.aten._flash_attention_forward(
+            q, k, v, *starts, *longest, 0.0, causal, False, scale=scale, **sides
+        )[0]
+    return out
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor, window: int, **scoring: Any) -> Tensor:
+    """One sequence, whose last tokens are the queries. Memory grows with its length, not with the square of that."""
+    past, rows, parts = len(k) - len(q), max(16, _MAX_SCORES // len(k)), []
+    for start in range(0, len(q), rows):
+        stop = min(start + rows, len(q))
+        first = max(0, past + start + 1 - window) if window else 0
+        visible = None
+        if past + start or 0 < window < stop:
+            visible = q.new_ones(stop - start, past + stop - first, dtype=torch.bool).tril_(past + start - first)
+            if window:
+                visible.triu_(past + start - first + 1 - window)
+        keys = slice(first, past + stop)
+        parts.append(_masked(*(t.transpose(0, 1)[None] for t in (q[start:stop], k[keys], v[keys])), visible, **scoring))
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0].transpose(0, 1)
+
+
+def last_tokens(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None, **scoring: Any) -> Tensor:
+    """One query for each sequence. k and v hold as many rows for each, of which `visible`, [batch, rows], count."""
+    batch, kv_heads = len(q), k.size(1)
+    k, v = (t.unflatten(0, (batch, -1)).transpose(1, 2) for t in (k, v))
+    # The queries that share a key head pose as one head's tokens, so that its keys are read once.
+    folded = q.unflatten(1, (kv_heads, -1))
+    sinks = None if sinks is None else sinks.view(kv_heads, -1)
+    return _masked(folded, k, v, visible[:, None, None], sinks=sinks, **scoring).flatten(1, 2)
+
+
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """[batch, heads, tokens, width]. With no `visible`, it is causal. `sinks` is [heads] or [heads, tokens]."""
+    if not softcap and sinks is None:
+        return scaled_dot_product_attention(
+            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
+        )
+    k, v = (t.repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
+    scores = (q @ k.transpose(2, 3)).float() * scale
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if visible is None:
+        visible = q.new_ones(scores.shape[2:], dtype=torch.bool).tril_()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(3, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float().view(q.size(1), -1, 1))
+    return (scores - total).exp().to(v.dtype) @ v

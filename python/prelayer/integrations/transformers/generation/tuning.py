@@ -1,0 +1,139 @@
+"""Faster forms of a model's parts, for the length of a job. A part gets one only if it gives what its own does."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
+from prelayer.integrations.transformers.classes import with_global
+from prelayer.integrations.transformers.generation import internals, kernels
+
+_TOWER_ATTENTION = "prelayer_flash"  # a tower makes one call for all its pictures if the name has "flash" in it
+_TOWER_ROTATION = "apply_rotary_pos_emb_vision"
+
+Forwards = Iterator[tuple[nn.Module, Callable[..., Any]]]
+
+
+@contextmanager
+def tuned(model: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        if model.config.model_type in MODEL_TYPES and not is_patched(model):
+            with suppress(ValueError):  # a model that `patch` refuses keeps its own rotation
+                stack.callback(unpatch, patch(model))
+        forwards = [*_norms(model)]
+        tower = getattr(model.base_model, "visual", None)
+        if hasattr(tower, "blocks") and hasattr(tower, "rotary_emb"):
+            forwards += [*_patch_products(tower), *_tower_rotation(tower)]
+            width = 4 * len(getattr(tower.rotary_emb, "inv_freq", ()))
+            if width and kernels.runs_flash(next(tower.parameters())) and kernels.fits_flash(width):
+                stack.enter_context(internals.attending_with(_TOWER_ATTENTION, tower))
+        _replace(stack, iter(forwards))
+        yield
+
+
+@contextmanager
+def compiled(model: Any) -> Iterator[None]:
+    """Compiles the feed-forward blocks. All layers share the one graph, and attention stays outside it."""
+    blocks = [
+        module for name, module in model.get_decoder().named_modules() if name.endswith((".mlp", ".feed_forward"))
+    ]
+    with ExitStack() as stack:
+        _replace(stack, ((block, torch.compile(block.forward, dynamic=True)) for block in blocks))
+        yield
+
+
+def _replace(stack: ExitStack, forwards: Forwards) -> None:
+    for module, forward in forwards:
+        if "forward" not in vars(module):  # or other code has replaced it already
+            stack.enter_context(internals.replaced(module, "forward", forward))
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    tolerance = max(1e-5, 2 * torch.finfo(theirs.dtype).eps)
+    return ours.shape == theirs.shape and ours.dtype == theirs.dtype and ours.allclose(theirs, tolerance, tolerance)
+
+
+def _wave(*shape: int, like: Tensor) -> Tensor:
+    """Values for a probe, with a mean that is not zero. They leave torch's random numbers alone."""
+    return (torch.arange(torch.Size(shape).numel(), device=like.device).sin() + 0.5).view(shape).to(like.dtype)
+
+
+def _norms(model: nn.Module) -> Forwards:
+    """transformers' RMSNorm is six kernels, and torch's is one."""
+    fits: dict[type, bool] = {}
+    for module in model.modules():
+        weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
+        if type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.dim() == 1 and eps:
+            forward = functools.partial(_rms_norm, module)
+            if type(module) not in fits:
+                rows = _wave(2, len(weight), like=weight)
+                fits[type(module)] = _agree(forward(rows), module.forward(rows))
+            if fits[type(module)]:
+                yield module, forward
+
+
+def _rms_norm(norm: Any, x: Tensor, *more: Any, **options: Any) -> Tensor:
+    weight = norm.weight
+    if more or options or x.dtype != weight.dtype:
+        return type(norm).forward(norm, x, *more, **options)  # type: ignore[no-any-return]
+    return functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+
+
+def _patch_products(tower: nn.Module) -> Forwards:
+    """A convolution whose kernel covers its whole input is a matrix product, which is many times as fast."""
+    for module in tower.modules():
+        if type(module) is nn.Conv3d and module.groups == 1 and not any(module.padding):
+            yield module, functools.partial(_convolve, module)
+
+
+def _convolve(conv: nn.Conv3d, x: Tensor) -> Tensor:
+    if x.shape[2:] != conv.kernel_size:
+        return nn.Conv3d.forward(conv, x)
+    return functional.linear(x.flatten(1), conv.weight.flatten(1), conv.bias)[..., None, None, None]
+
+
+def _tower_rotation(tower: Any) -> Forwards:
+    """The tower's (cos, sin) become (row and column, the same again), which only the rotation reads."""
+    attentions = [getattr(block, "attn", None) for block in tower.blocks]
+    embedding, kinds = tower.rotary_emb, set(map(type, attentions))
+    if (
+        len(kinds) != 1
+        or not hasattr(embedding, "inv_freq")
+        or any("forward" in vars(m) for m in (embedding, *attentions))
+    ):
+        return
+    half = embedding.inv_freq.float()
+    frequencies, axes = half.repeat(2), torch.arange(2, device=half.device).repeat_interleave(len(half))[None].int()
+
+    def rotate_(q: Tensor, k: Tensor, positions: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        torch.ops.prelayer.apply_rope_(positions.T, q, k, frequencies, axes, q.size(-1))
+        return q, k
+
+    own = type(attentions[0]).forward
+    try:
+        q, positions = _wave(3, 2, 4 * len(half), like=half), axes.new_tensor([[0, 1], [5, 2], [3, 7]])
+        theirs = own.__globals__[_TOWER_ROTATION](q, q, *embedding(q, positions))[0]
+        forward = with_global(own, _TOWER_ROTATION, rotate_)
+    except (IndexError, KeyError, RuntimeError, TypeError, ValueError):  # a tower of another build
+        return
+    if _agree(rotate_(q.clone(), q.clone(), positions, positions)[0], theirs):
+        yield embedding, lambda x, position_ids: (position_ids, position_ids)
+        yield from ((module, types.MethodType(forward, module)) for module in attentions)
+
+
+def _attend_in_tower(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *, cu_seq_lens_q: Tensor, max_length_q: int, **options: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (t[0].transpose(0, 1) for t in (q, k, v))
+    starts, longest = (cu_seq_lens_q, cu_seq_lens_q), (max_length_q, max_length_q)
+    return kernels.flash(q, k, v, starts, longest, scale=options.get("scaling"), causal=False)[None], None
+
+
+AttentionInterface.register(_TOWER_ATTENTION, _attend_in_tower)

@@ -5,7 +5,7 @@ INSTALLED := .venv/.prelayer-installed
 
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,bad_input direct fuzz_lists layout merge_embeds positions* \
+SANITIZE_TESTS := $(wildcard $(patsubst %,tests/*/test_%.py,bad_input direct fuzz_lists layout merge_embeds positions* \
 	rotary step_properties stress_*))
 
 .PHONY: demo test stress sanitize lint format bench dist check-dist clean
@@ -17,7 +17,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest
 
 stress: $(INSTALLED)
-	PRELAYER_STRESS=1 $(BIN)/python -m pytest tests/test_stress_*.py tests/test_fuzz_*.py
+	PRELAYER_STRESS=1 $(BIN)/python -m pytest tests/*/test_stress_*.py tests/*/test_fuzz_*.py
 
 # Python itself is not instrumented, so the runtime is preloaded, and libstdc++ too, for it to see exceptions.
 sanitize: $(INSTALLED)

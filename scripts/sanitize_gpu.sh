@@ -9,5 +9,5 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 PRELAYER_REQUIRE_GPU=1 PRELAYER_EXAMPLES
 for tool in "$@"; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name kns=prelayer \
     "${PYTHON:-python}" -m pytest -q -m gpu --tb=short \
-    ${TESTS:-tests/test_bad_input.py tests/test_step_properties.py tests/test_rotary.py}
+    ${TESTS:-tests/ops/test_bad_input.py tests/state/test_step_properties.py tests/rotary/test_rotary.py}
 done

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 import torch
-from adapter_support import HIDDEN, VOCAB, random_model, saved_adapter
 from prelayer import InputState, PromptAdapterModel
 from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
 from prelayer.integrations.serving import Request, generate
+from support.adapters import HIDDEN, VOCAB, random_model, saved_adapter
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from prelayer import InputState, Layout, PromptEmbedsState, RopeState
-from strategies import arranged, dense_positions, styles
 from support import (
     DTYPES,
     admit,
@@ -17,6 +16,7 @@ from support import (
     reference_overlay,
     reference_positions,
 )
+from support.strategies import arranged, dense_positions, styles
 
 SLOTS, VOCAB, MAX_TOKENS, MAX_LEN = 5, 11, 160, 128
 slots = st.integers(0, SLOTS - 1)

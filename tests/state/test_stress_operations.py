@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from campaign import OPERATIONS, ROUND, Campaign
 from prelayer import InputState, Layout, PromptEmbedsState, RopeState
 from prelayer.state.tables import Table
-from stress_support import DTYPE, Memory, is_gpu, sized
 from support import P_DELTA, P, admit, batch_of, input_batch, new_request
+from support.campaign import OPERATIONS, ROUND, Campaign
+from support.stress import DTYPE, Memory, is_gpu, sized
 from torch.overrides import TorchFunctionMode
 
 SEEDS, ROUNDS = sized((1, 8), (25, 1_000_000 // 25 // ROUND))

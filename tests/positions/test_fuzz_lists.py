@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from fuzzing import JSON_VALUES, fuzz, spoilt
 from prelayer import InputState, Layout, Media, PromptEmbedsState, build_layout, place_media, position_ids
 from support import P, batch_of, input_batch, new_request, read_cases
+from support.fuzzing import JSON_VALUES, fuzz, spoilt
 
 CASES = [case for case in read_cases("positions.jsonl") if np.size(case["input_ids"]) < 400]
 VALUES = [

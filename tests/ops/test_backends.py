@@ -70,5 +70,5 @@ def test_an_old_torch_gets_a_message():
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 def test_triton_under_its_interpreter():
-    result = run("-m", "pytest", "-q", "-x", "tests/interpreted.py", TRITON_INTERPRET="1")
+    result = run("-m", "pytest", "-q", "-x", "tests/ops/interpreted.py", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stdout[-5000:]

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import peft
 import pytest
 import torch
-from adapter_support import random_model, saved_adapter
 from prelayer import PromptAdapterRequest, load_soft_prompt
 from prelayer.cli.requests_file import read_requests
 from safetensors.torch import load_file, save_file
 from support import ROOT, adapter_path
+from support.adapters import random_model, saved_adapter
 from transformers import T5Config, T5ForConditionalGeneration
 
 CAUSAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 import torch
-from config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, YARN, hf, model, without
 from prelayer.config import load_config, read_config
 from support import read_cases
+from support.config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, YARN, hf, model, without
 
 
 def test_defaults():

@@ -14,8 +14,9 @@ import random
 
 import torch
 from prelayer import InputState, Layout, PromptEmbedsState, RopeState
-from stress_support import DTYPE, is_gpu
+
 from support import Batch, FixedModel, input_batch, new_request
+from support.stress import DTYPE, is_gpu
 
 SLOTS, MAX_REQS, MAX_TOKENS, MAX_LEN, DIMS, HIDDEN, VOCAB, POOL = 12, 4, 24, 400, 3, 24, 50, 4096
 ROUND = 500

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prelayer import Rotary, merge_embeds
-from strategies import arranged, styles
 from support import DTYPES, assert_same_bits
+from support.strategies import arranged, styles
 
 LAYOUTS = {
     "plain": {"head_size": 128},

@@ -6,10 +6,10 @@ The interpreter does not round bfloat16 as hardware does, so that dtype is left 
 
 import struct
 
+import ops.test_bad_input as bad_input
 import pytest
-import test_bad_input as bad_input
-import test_rotary as rotary
-import test_step_properties as properties
+import rotary.test_rotary as rotary
+import state.test_step_properties as properties
 import torch
 import triton.language as tl
 from hypothesis import given, settings
@@ -20,8 +20,8 @@ from prelayer.ops import backend
 from prelayer.ops.triton_ops import OPS, writes
 from prelayer.state.faults import raise_marked
 from prelayer.state.tables import Table
-from strategies import arranged
 from support import batch_of, served
+from support.strategies import arranged
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 

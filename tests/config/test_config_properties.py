@@ -4,11 +4,11 @@ import copy
 import pickle
 
 import pytest
-from config_samples import EVERY_RULE, HYBRIDS, SENTENCE_BERT, YARN, without
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prelayer.config import apply_rules, load_config, page_sizes
 from prelayer.config.rules import rules_for
+from support.config_samples import EVERY_RULE, HYBRIDS, SENTENCE_BERT, YARN, without
 
 OPTIONS = st.fixed_dictionaries(
     {},

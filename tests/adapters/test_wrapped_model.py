@@ -5,12 +5,12 @@ import json
 import peft
 import pytest
 import torch
-from adapter_support import HIDDEN, adapter_rows, manager_of, random_model, saved_adapter
 from prelayer import LRUCacheWorkerPromptAdapterManager as Lru
 from prelayer import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, WorkerPromptAdapterManager
 from prelayer.cli.generate import DEFAULT_MODEL
 from prelayer.state.tables import RowTable
 from support import FIXTURES, adapter_path
+from support.adapters import HIDDEN, adapter_rows, manager_of, random_model, saved_adapter
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters

@@ -5,12 +5,12 @@ import struct
 
 import pytest
 import torch
-from adapter_support import adapter_rows, manager_of, saved_adapter
 from hypothesis import given
 from hypothesis import strategies as st
 from prelayer import Layout, LRUCacheWorkerPromptAdapterManager, block_keys, load_soft_prompt
 from prelayer.adapters import digests
 from support import P
+from support.adapters import adapter_rows, manager_of, saved_adapter
 
 ROWS = torch.tensor([[1.0, -2.0], [0.5, 3.0], [4.0, 0.0]])
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import prelayer
 import torch
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXAMPLE = Path(prelayer.__file__).parent / "example"
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 # 2 text tokens, a (1, 2, 3) image, 2 text tokens.

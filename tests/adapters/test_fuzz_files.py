@@ -8,8 +8,6 @@ import zipfile
 
 import pytest
 import torch
-from config_samples import EVERY_RULE, SENTENCE_BERT, YARN
-from fuzzing import MAX_MESSAGE, STRINGS, damaged, fuzz, spoilt, spoilt_json
 from prelayer import Rotary, known_families, load_config, load_embeds, load_soft_prompt
 from prelayer.cli import main
 from prelayer.cli.inspect import SECTIONS
@@ -17,6 +15,8 @@ from prelayer.cli.requests_file import read_requests
 from prelayer.config import hub
 from safetensors.torch import save
 from support import adapter_path, read_cases
+from support.config_samples import EVERY_RULE, SENTENCE_BERT, YARN
+from support.fuzzing import MAX_MESSAGE, STRINGS, damaged, fuzz, spoilt, spoilt_json
 
 ERRORS = TypeError, ValueError, OSError
 ROTARY = [{"model_type": case["model_type"], **case["config"]} for case in read_cases("rotary.jsonl")]

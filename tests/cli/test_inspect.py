@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from config_samples import BAMBA, LLAMA, NOMIC, SENTENCE_BERT, model
 from prelayer.cli import main
+from support.config_samples import BAMBA, LLAMA, NOMIC, SENTENCE_BERT, model
 
 
 @pytest.fixture

@@ -3,7 +3,15 @@
 import copy
 
 import pytest
-from config_samples import (
+from prelayer.config import (
+    MODELS_CONFIG_MAP,
+    Change,
+    JinaVLForSequenceClassificationConfig,
+    VerifyAndUpdateConfig,
+    apply_rules,
+    load_config,
+)
+from support.config_samples import (
     DEEPSEEK,
     GTE,
     JINA,
@@ -16,14 +24,6 @@ from config_samples import (
     hf,
     model,
     without,
-)
-from prelayer.config import (
-    MODELS_CONFIG_MAP,
-    Change,
-    JinaVLForSequenceClassificationConfig,
-    VerifyAndUpdateConfig,
-    apply_rules,
-    load_config,
 )
 
 ROTARY = {"head_size": 16, "rotary_dim": 16, "max_position": 1000, "base": 500, "rope_scaling": None}

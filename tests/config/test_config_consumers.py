@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from config_samples import GTE, JINA, LLAMA, NOMIC, SNOWFLAKE, YARN, model
 from prelayer import Rotary, build_layout, get_rope_state, load_config
+from support.config_samples import GTE, JINA, LLAMA, NOMIC, SNOWFLAKE, YARN, model
 
 
 def frequencies(base, dim):

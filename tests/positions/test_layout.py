@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from prelayer import Layout, build_layout
-from strategies import dense_positions
 from support import P_DELTA, P, read_cases, reference_positions
+from support.strategies import dense_positions
 
 
 @pytest.mark.parametrize("case", read_cases("positions.jsonl"), ids=lambda case: case["name"])

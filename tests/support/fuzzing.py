@@ -5,7 +5,7 @@ import math
 import random
 import traceback
 
-from stress_support import sized
+from support.stress import sized
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 2**24, 2**31 - 1, 2**31, -(2**31), 2**63 - 1, 2**63, 2**64, 10**400, -(10**400)]
 FLOATS = [0.0, -0.0, 0.5, 2.0, -1.5, 1e-320, 1e-40, 1e9, 3e38, 1e99, 1e308, math.inf, -math.inf, math.nan]

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from adapter_support import adapter_rows, manager_of, saved_adapter
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -22,6 +21,7 @@ from prelayer import (
     load_soft_prompt,
 )
 from support import adapter_path, batch_of
+from support.adapters import adapter_rows, manager_of, saved_adapter
 from torch import nn
 
 Plain, Lru = WorkerPromptAdapterManager, LRUCacheWorkerPromptAdapterManager

@@ -15,7 +15,7 @@ from prelayer.integrations.vllm import register, soft_prompt_request
 from prelayer.integrations.vllm.states import CpuRopeState, GpuRopeState, RunnerPromptEmbedsState
 from safetensors.torch import load_file
 from support import P_DELTA, ROOT, FixedModel, P, adapter_path, assert_same_bits
-from vllm_source import vllm_mock, vllm_source
+from support.vllm_source import vllm_mock, vllm_source
 
 CPU = torch.device("cpu")
 SLOTS, TOKENS, MAX_LEN, HIDDEN, VOCABULARY = 5, 48, 128, 32, 50

@@ -18,8 +18,8 @@ from prelayer import (
     place_media,
     position_ids,
 )
-from stress_support import DTYPE, Memory, is_gpu, require_memory, sized
 from support import FixedModel, admit, batch_of, input_batch, new_request
+from support.stress import DTYPE, Memory, is_gpu, require_memory, sized
 
 HIDDEN, PERIOD = 4096, 1021  # a prime, so that an offset that wraps lands on other values
 NUM_ROWS = PERIOD * sized(2, 2**31 // HIDDEN // PERIOD + 2)

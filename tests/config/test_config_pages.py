@@ -1,8 +1,8 @@
 """Mamba states, and the page size that they share with attention."""
 
 import pytest
-from config_samples import BAMBA, HYBRIDS, MAMBA2, model, without
 from prelayer.config import MAMBA_FAMILIES, load_config, page_sizes, state_shapes
+from support.config_samples import BAMBA, HYBRIDS, MAMBA2, model, without
 
 # Family, state shapes on 1 rank and on 2, then on 1 rank: attention bytes a token, Mamba bytes, block size.
 SIZES = [

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, without
 from prelayer import Rotary
 from prelayer.cli.requests_file import read_requests
 from prelayer.config import load_config, read_config
+from support.config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, without
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -1,9 +1,8 @@
-"""Many soft prompts at once: their cost in a step, serving beside PEFT, and memory over many evictions."""
+"""Many soft prompts at once: their cost in a step, and memory over many evictions."""
 
 import functools
 import gc
 import itertools
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +19,6 @@ from prelayer import (
     PromptAdapterRequest,
     block_keys,
 )
-from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers.generation.setting import without_cudnn_attention
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -32,27 +29,23 @@ from benchmarks.timing import Figure, race, require_equal
 # The shapes of SmolLM2-135M.
 HIDDEN, VOCAB, LAYERS = 576, 49152, 30
 NUM_ADAPTERS, VIRTUAL_TOKENS, PROMPT_TOKENS = 256, 16, 16
-SERVED_REQUESTS, SERVED_ADAPTERS, SERVING_ROUNDS = 32, 8, 3
-NEW_TOKENS = 32
 CYCLES = 10_000
 
-Tokens = list[list[int]]
 
-
-def random_model(device: torch.device, dtype: torch.dtype, layers: int, **options: float) -> nn.Module:
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": 1536, "num_hidden_layers": layers, "vocab_size": VOCAB}
+def random_model(device: torch.device, dtype: torch.dtype) -> nn.Module:
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 1536, "num_hidden_layers": LAYERS, "vocab_size": VOCAB}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=None, pad_token_id=0, **options)
+    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=None, pad_token_id=0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def save_adapters(folder: Path) -> list[PromptAdapterRequest]:
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=VIRTUAL_TOKENS, token_dim=HIDDEN)
-    paths = [folder / f"adapter{i}" for i in range(NUM_ADAPTERS)]
+def save_adapters(folder: Path, count: int = NUM_ADAPTERS, hidden: int = HIDDEN) -> list[PromptAdapterRequest]:
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=VIRTUAL_TOKENS, token_dim=hidden)
+    paths = [folder / f"adapter{i}" for i in range(count)]
     for path in paths:
         config.save_pretrained(str(path))
-        rows = 0.1 * torch.randn(VIRTUAL_TOKENS, HIDDEN)
+        rows = 0.1 * torch.randn(VIRTUAL_TOKENS, hidden)
         save_file({"prompt_embeddings": rows}, path / "adapter_model.safetensors")
     return [PromptAdapterRequest.from_path(path, i) for i, path in enumerate(paths, start=1)]
 
@@ -122,59 +115,6 @@ def race_wrapped_steps(
     yield from race("256 adapters, wrapped model", "eager", contenders, device.type == "cuda")
 
 
-def servers(
-    make_model: Callable[[], nn.Module], adapters: list[PromptAdapterRequest]
-) -> dict[str, Callable[..., Tokens]]:
-    """Each takes a number of new tokens, and serves 32 requests that take turns among 8 adapters."""
-    ours, theirs = make_model(), make_model()
-    theirs.load_state_dict(ours.state_dict())
-    prompts = torch.randint(1, VOCAB, (SERVED_REQUESTS, PROMPT_TOKENS))
-    requests = [Request(ids, adapter=adapters[i % len(adapters)]) for i, ids in enumerate(prompts.tolist())]
-    names = {adapter.prompt_adapter_name: str(adapter.prompt_adapter_local_path) for adapter in adapters}
-    (first, path), *others = names.items()
-    tuned = peft.PeftModel.from_pretrained(theirs, path, adapter_name=first, torch_device=str(ours.device))
-    for name, path in others:
-        tuned.load_adapter(path, name, torch_device=str(ours.device))
-
-    def serve(new_tokens: int) -> Tokens:
-        """From the adapters' files and a cold engine, every time."""
-        results = generate(ours, requests, max_new_tokens=new_tokens, compile=False)
-        if errors := [result.error for result in results if result.error]:
-            raise RuntimeError(errors[0])
-        return [result.token_ids for result in results]
-
-    def serve_with_peft(new_tokens: int) -> Tokens:
-        """From adapters that are loaded already."""
-        tokens = torch.empty(SERVED_REQUESTS, new_tokens, dtype=torch.int64)
-        for i, name in enumerate(names):
-            tuned.set_adapter(name)
-            ids = prompts[i :: len(names)].to(ours.device)
-            output = tuned.generate(
-                input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False
-            )
-            tokens[i :: len(names)] = output[:, -new_tokens:].cpu()
-        return tokens.tolist()
-
-    return {"prelayer": serve, "PEFT": serve_with_peft}
-
-
-def race_serving(adapters: list[PromptAdapterRequest], device: torch.device, dtype: torch.dtype) -> Iterator[Figure]:
-    # In 16 bits, rounding decides between a random model's best tokens. So agreement is checked in float32.
-    exact = servers(lambda: random_model(device, torch.float32, 2, initializer_range=0.1), adapters)
-    require_equal("PEFT", torch.tensor(exact["PEFT"](3)), torch.tensor(exact["prelayer"](3)))
-
-    contenders = servers(lambda: random_model(device, dtype, LAYERS), adapters)
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for count in [2] + [NEW_TOKENS] * SERVING_ROUNDS:
-        for name, serve in contenders.items():
-            start = time.perf_counter()
-            num_tokens = sum(map(len, serve(count)))
-            times[name].append((time.perf_counter() - start) * 1e6 / num_tokens)
-    for name, (_, *samples) in times.items():
-        work = f"serve 32 x {NEW_TOKENS} on 8 adapters"
-        yield Figure(work, "eager", name, statistics.median(samples), max(samples) - min(samples), "us/token")
-
-
 def measure_churn(adapters: list[PromptAdapterRequest], device: torch.device, dtype: torch.dtype) -> Iterator[Figure]:
     """Each cycle reads an adapter from its file, maps it, hashes it, and evicts another."""
     manager = manager_for(nn.Embedding(8, HIDDEN, device=device, dtype=dtype), device, 8)
@@ -201,10 +141,8 @@ def measure_churn(adapters: list[PromptAdapterRequest], device: torch.device, dt
 
 def run(device: torch.device) -> Iterator[Figure]:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    # `generate` does without cuDNN's plan for each new length, so PEFT is spared it too.
-    with tempfile.TemporaryDirectory() as folder, without_cudnn_attention():
+    with tempfile.TemporaryDirectory() as folder:
         adapters = save_adapters(Path(folder))
         yield from measure_churn(adapters, device, dtype)
         yield from race_steps(adapters, device, dtype)
-        yield from race_wrapped_steps(adapters, device, random_model(device, dtype, LAYERS))
-        yield from race_serving(adapters[:SERVED_ADAPTERS], device, dtype)
+        yield from race_wrapped_steps(adapters, device, random_model(device, dtype))

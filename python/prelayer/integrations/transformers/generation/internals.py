@@ -175,7 +175,7 @@ class Pager:
         """The layer's keys and values, each [blocks, page, heads, width]."""
         if layer not in self._pages:
             allocator = self._of_layer[layer]
-            keys, values = allocator.get_cache_for_block_table(layer)
+            keys, values = allocator._kv_page_views[layer]
             step = allocator.block_physical_stride // self.page_size
             self._pages[layer] = keys[::step], values[::step]
         return self._pages[layer]

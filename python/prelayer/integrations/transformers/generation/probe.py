@@ -9,7 +9,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,10 @@ _HARMLESS = ("position_ids", "s_aux", "cache_position")  # tensors that attentio
 
 class RefusalError(ValueError):
     """Its message ends a sentence that begins with the model's name."""
+
+
+class _AskedError(RefusalError, AttributeError):
+    """A model may still look for the attribute with `hasattr`."""
 
 
 @dataclasses.dataclass
@@ -66,8 +70,15 @@ def unwrapped(model: Any) -> Any:
 
 def examine(model: Any) -> Traits:
     """Raises ValueError for a model that cannot be served exactly. The answer is kept until the model changes."""
-    parts = [(type(m), *vars(m)["_forward_hooks"].values(), "forward" in vars(m)) for m in model.modules()]
-    stamp = hash(tuple(parts)), model.dtype, model.device, model.config.to_json_string(use_diff=False)
+    parts = [
+        (type(m), *vars(m)["_forward_hooks"].values(), "forward" in vars(m)) for m in model.get_decoder().modules()
+    ]
+    stamp = (
+        hash((*parts, *map(type, model.modules()))),
+        model.dtype,
+        model.device,
+        model.config.to_json_string(use_diff=False),
+    )
     if _KNOWN.get(model, (None,))[0] != stamp:
         with refusing(model), torch.no_grad(), evaluating(model):
             _KNOWN[model] = stamp, _examine(model)
@@ -145,6 +156,9 @@ class _Run:
         self._stored = k, v
         return k, v
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _AskedError(f"it asks its cache for {name}, which differs among the requests of a batch")
+
     def _attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **more: Any) -> Tensor:
         stored, self._stored = self._stored, None
         is_causal = getattr(module, "is_causal", True) if more.get("is_causal") is None else more["is_causal"]
@@ -192,19 +206,34 @@ def _examine(model: Any) -> Traits:
     fed = _Run(model, cached=internals.HAS_PAGER, input_ids=ids, position_ids=positions)
     takes_rows = isinstance(embedding, nn.Embedding) and is_lookup(embedding)
     try:
-        from_rows = _Run(model, inputs_embeds=embedding(ids), position_ids=positions)
+        # One row is no token's, or a model could find the ids again by their rows. The median passes over it.
+        rows = embedding(ids).index_fill(1, positions[0, -1:], 0.5)
+        from_rows = _Run(model, inputs_embeds=rows, position_ids=positions)
         takes_rows &= _gap(fed.seen, from_rows.seen) <= rounding
     except Exception as error:  # the model says itself that it needs ids
         raise_if_out_of_memory(error)
         takes_rows = False
-    return Traits(*_length_limit(model, ids, near), takes_rows, _layers(fed.calls, windows))
+    limit, limited_by, guards_others = _length_limit(model, ids, near)
+    if (window := _declared_window(model)) and window not in windows and window < limit:
+        limit, limited_by = (
+            window,
+            f"its sliding_window of {window}, which the model's cache heeds and its masks do not",
+        )
+    return Traits(limit, limited_by, guards_others, takes_rows, _layers(fed.calls, windows))
+
+
+def _declared_window(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _window(call: _Call, asked: list[tuple[Tensor, int | None]]) -> int:
     for name, value in call.options.items():
         if isinstance(value, Tensor) and name not in _HARMLESS:
             raise RefusalError(f"its attention takes {name}")
-    window = next((window for mask, window in asked if mask is call.mask), None)
+    address = call.mask.data_ptr() if isinstance(call.mask, Tensor) else None  # a model may pass on a view of it
+    window = next((window for mask, window in asked if mask.data_ptr() == address), None)
     if call.mask is None and call.is_causal:
         window = call.options.get("sliding_window") or 0
     if window is None:

@@ -1,27 +1,18 @@
-"""The hook into transformers' engine, on small random models, against each request served alone."""
+"""`generate` on text, rows and soft prompts, with small random models, against each request served alone."""
 
 import contextlib
 import dataclasses
 import gc
 import threading
 
+import peft
 import pytest
 import torch
-from prelayer import InputState, PromptAdapterModel
-from prelayer.integrations.continuous_batching import InputHook, NoFreeSlotError
-from prelayer.integrations.serving import Request, generate
+from prelayer import PromptAdapterModel
+from prelayer.integrations.serving import Request, Result, generate
+from prelayer.integrations.transformers.generation import internals, job, runner
 from support.adapters import HIDDEN, VOCAB, random_model, saved_adapter
-
-
-@torch.no_grad()
-def alone(model, request, count=6):
-    embed = model.get_input_embeddings()
-    rows = [t.to(model.device) for t in (request.soft_prompt, request.prompt_embeds) if t is not None]
-    ids = list(request.token_ids)
-    for _ in range(count):
-        embeds = torch.cat([*rows, embed(torch.tensor(ids, dtype=torch.int64, device=model.device))])
-        ids.append(int(model(inputs_embeds=embeds[None]).logits[0, -1].argmax()))
-    return ids[-count:]
+from support.generation import alone, tokens_of
 
 
 def mixed_requests():
@@ -64,15 +55,14 @@ def test_requests_wait_for_a_place_for_their_adapter(tmp_path, device, monkeypat
     adapters = {i: saved_adapter(tmp_path, i, rows[i]) for i in rows}
     wanted = [(i, [5, 6, 7 + turn]) for turn in range(2) for i in (1, 2, None, 3, 4, 5)]
     expected = [alone(model, Request(ids, rows.get(i))) for i, ids in wanted]
-    reads, read, in_use, admit = [], PromptAdapterModel.from_local_checkpoint, [], InputHook.admit
+    reads, read, in_use, step = [], PromptAdapterModel.from_local_checkpoint, [], job.Job._step
 
-    def counting_admit(hook, *args):
-        ids = admit(hook, *args)
-        in_use.append(sum(slot.num_requests > 0 for slot in hook._slots))
-        return ids
+    def counting_step(self, engine):
+        in_use.append(len({prompt.adapter for prompt in engine.prefilling} - {None}))
+        step(self, engine)
 
     monkeypatch.setattr(PromptAdapterModel, "from_local_checkpoint", lambda p, **k: (reads.append(p), read(p, **k))[1])
-    monkeypatch.setattr(InputHook, "admit", counting_admit)
+    monkeypatch.setattr(job.Job, "_step", counting_step)
     requests = [Request(ids, adapter=adapters.get(i)) for i, ids in wanted]
     results = generate(model, requests, max_new_tokens=6, page_size=4, max_adapters=max_adapters, compile=False)
     assert [result.token_ids for result in results] == expected
@@ -102,19 +92,14 @@ def test_a_model_that_scales_its_embeddings(device):
     assert [result.token_ids for result in results] == [alone(model, request) for request in requests]
 
 
-def test_steps_come_from_prepare_and_equal_rows_share_cached_blocks(monkeypatch):
-    model, counts, prepare = random_model("cpu"), [], InputState.prepare
-    monkeypatch.setattr(
-        InputState, "prepare", lambda s, ids, *a, **k: (counts.append(len(ids)), prepare(s, ids, *a, **k))[1]
-    )
-    rows = torch.randn(40, HIDDEN)
-    work = []
-    for second in (rows.clone(), rows + 1):
-        counts.clear()
+def test_steps_come_from_prepare_and_equal_rows_share_cached_blocks(step_sizes):
+    model, rows, work = random_model("cpu"), torch.randn(40, HIDDEN), []
+    for second in (rows, rows.clone(), rows + 1):  # the first job also rehearses
+        step_sizes.clear()
         requests = [Request([1, 2], soft_prompt=rows), Request([1, 2], soft_prompt=second)]
         generate(model, requests, max_new_tokens=3, max_batch_tokens=21, page_size=4, compile=False)
-        work.append(sum(counts))
-    assert work[1] - work[0] == 40
+        work.append(sum(step_sizes))
+    assert work[2] - work[1] == 40
 
 
 def test_a_bad_request_fails_alone():
@@ -127,12 +112,17 @@ def test_a_bad_request_fails_alone():
         "soft_prompt must have shape [n, 72], got [3, 8]": Request([1], soft_prompt=torch.ones(3, 8)),
         "must be finite": Request(prompt_embeds=torch.full((3, HIDDEN), 1e60, dtype=torch.float64)),
         "max_position_embeddings of 128": Request([1] * 125),
+        "max_new_tokens must be from 1": Request([1], max_new_tokens=0),
+        "temperature must be from 0": Request([1], temperature=float("nan")),
+        "top_p must be above 0": Request([1], top_p=0),
+        "top_k must be an integer": Request([1], top_k=1.5),
+        "stop must be a function": Request([1], stop="."),
     }
     settled = []
     *failed, last = generate(model, [*bad.values(), good], max_new_tokens=6, compile=False, on_progress=settled.append)
     assert [words in result.error for words, result in zip(bad, failed, strict=True)] == [True] * len(bad)
     assert (last.token_ids, last.error) == (alone(model, good), None)
-    assert sum(settled) == 8 * 6
+    assert sum(settled) == (len(bad) + 1) * 6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -145,34 +135,114 @@ def test_flash_attention_is_not_taken_where_it_cannot_run(dtype, monkeypatch):
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_generation_ends_at_eos():
-    model, request = random_model("cpu"), Request([1, 2, 3])
-    tokens = alone(model, request)
-    (result,) = generate(model, [request], max_new_tokens=6, eos_token_id=[tokens[2]], compile=False)
-    assert result.token_ids == tokens[: tokens.index(tokens[2]) + 1]
+def test_a_request_ends_at_eos_at_its_length_or_when_it_says(device):
+    model, ids = random_model(device), [1, 2, 3]
+    tokens = alone(model, Request(ids), 9)
+    assert tokens[5] not in tokens[:5]
+    requests = [Request(ids), Request(ids, max_new_tokens=4), Request(ids, stop=lambda so_far: len(so_far) == 2)]
+    settled = []
+    results = generate(model, requests, max_new_tokens=9, eos_token_id=[tokens[5]], on_progress=settled.append)
+    assert results == [Result(tokens[:6]), Result(tokens[:4]), Result(tokens[:2])]
+    assert [(r.finish_reason, r.prompt_tokens) for r in results] == [("stop", 3), ("length", 3), ("stop", 3)]
+    assert sum(settled) == 9 + 4 + 9
 
 
-def test_a_crash_of_the_engine_is_reported():
-    model = random_model("cpu")
+@pytest.mark.pager
+@pytest.mark.parametrize("max_batch_tokens", [5, 64])
+def test_preempted_requests_go_on_as_they_would_have(device, preemptions, max_batch_tokens):
+    model, requests = random_model(device), mixed_requests() * 2
+    results = generate(
+        model, requests, max_new_tokens=30, page_size=4, max_cache_tokens=96, max_batch_tokens=max_batch_tokens
+    )
+    assert tokens_of(results) == [alone(model, request, 30) for request in requests[:8]] * 2
+    assert len(preemptions) > 3
+
+
+def test_a_request_that_the_cache_cannot_hold_fails_alone():
+    model, short = random_model("cpu"), Request([1, 2, 3])
+    results = generate(model, [Request([1] * 27), short, Request([1] * 26)], max_new_tokens=6, max_cache_tokens=32)
+    assert "exceed the 32 that the KV cache has room for" in results[0].error
+    assert tokens_of(results[1:]) == [alone(model, short), alone(model, Request([1] * 26))]
+
+
+@pytest.mark.pager
+def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeypatch):
+    sizes, pager = [], internals.Pager
+    monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
+    model = random_model(device)
+    kinds = [Request([1 + i] * (1 + i), max_new_tokens=1 + i) for i in range(4)] + [Request(list(range(120)))]
+    picks = [i % 4 for i in range(3 * runner.MAX_RUNNING)] + [4] * 300
+    expected = [alone(model, request) for request in kinds]
+    assert tokens_of(generate(model, [kinds[i] for i in picks], max_new_tokens=6)) == [expected[i] for i in picks]
+    assert len(sizes) > 1
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.pager
+def test_the_cache_fits_a_small_job_whatever_a_step_may_hold(monkeypatch):
+    sizes, pager = [], internals.Pager
+    monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
+    results = generate(random_model("cpu"), [Request([1, 2, 3])] * 3, max_new_tokens=6, max_batch_tokens=65536)
+    assert [len(result.token_ids) for result in results] == [6] * 3
+    assert sizes[0] < 100
+
+
+@pytest.mark.pager
+def test_a_step_attends_over_each_request_s_own_length(monkeypatch):
+    """Twice the requests are twice the work, and one long request is not paid for by the short ones."""
+    model, pairs, attend = random_model("cpu"), [], torch.nn.functional.scaled_dot_product_attention
+
+    def counting(q, k, *arguments, **more):
+        pairs.append(q.shape[:3].numel() * k.size(2))
+        return attend(q, k, *arguments, **more)
+
+    def work(*lengths):
+        pairs.clear()
+        generate(model, [Request([i + 1] * length) for i, length in enumerate(lengths)], max_new_tokens=8)
+        return sum(pairs)
+
+    work(1)
+    monkeypatch.setattr("prelayer.integrations.transformers.generation.kernels.scaled_dot_product_attention", counting)
+    assert work(*[10] * 16) == 2 * work(*[10] * 8) > 0
+    assert work(100, *[10] * 8) == work(100) + work(*[10] * 8)
+
+
+def test_a_lora_is_served_and_a_wrapped_soft_prompt_refused():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "k_proj"], init_lora_weights=False)
+    model, request = peft.get_peft_model(random_model("cpu"), config).eval(), Request([1, 2, 3])
+    assert tokens_of(generate(model, [request], max_new_tokens=6)) == [alone(model.get_base_model(), request)]
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(ValueError, match="wrapped in a PEFT prompt"):
+        generate(peft.get_peft_model(random_model("cpu"), config), [request])
+
+
+def test_a_crash_of_the_engine_is_reported_and_keeps_what_is_finished():
+    model, short = random_model("cpu"), Request([1], max_new_tokens=1)
+    expected = alone(model, short)
 
     def crash(module, args, kwargs):
-        if "cu_seq_lens_q" in kwargs:
+        if kwargs.get("position_ids") is not None and 20 in kwargs["position_ids"]:
             raise RuntimeError("out of luck")
 
     model.model.register_forward_pre_hook(crash, with_kwargs=True)
-    (result,) = generate(model, [Request([1])], compile=False)
-    assert "out of luck" in result.error
+    finished, failed = generate(model, [short, Request([1])])
+    assert finished == Result(expected)
+    assert "out of luck" in failed.error
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_the_process_is_left_as_it_was(interrupted):
     model, threads, seen = random_model("cpu"), threading.active_count(), []
+    model(torch.tensor([[1]]))
+    model.train()
 
     def settings():
         return (
             torch.backends.cuda.cudnn_sdp_enabled(),
             gc.get_freeze_count() > 10_000,
             model.config._attn_implementation,
+            [(type(m), m.training and internals.HAS_PAGER, sorted(vars(m))) for m in model.modules()],
+            torch.get_rng_state().tolist() if internals.HAS_PAGER else None,
         )
 
     def on_progress(count):
@@ -186,25 +256,3 @@ def test_the_process_is_left_as_it_was(interrupted):
     assert (settings(), set(seen)) == (before, {False})
     assert threading.active_count() <= threads
     assert not model._forward_pre_hooks
-
-
-def test_a_marker_never_stands_for_other_rows():
-    hook = InputHook(random_model("cpu"), max_batch_tokens=8, max_row_sets=1)
-    a, b = torch.randn(2, 2, HIDDEN)
-    first = hook.admit([1, -1, -1, 2], [(1, a)])
-    assert [first[0], first[3], first[1] == first[2] >= VOCAB] == [1, 2, True]
-    with pytest.raises(NoFreeSlotError, match="max_row_sets is 1"):
-        hook.admit([0, 0], [(0, b)])
-    hook.release(first)
-    assert hook.admit([1, 0, 0, 2], [(1, a.clone())]) == first
-    hook.release(first)
-    assert hook.admit([1, 0, 0, 2], [(1, b)])[1] != first[1]
-    with pytest.raises(ValueError, match="no request that is still admitted"):
-        hook.release(first)
-
-
-def test_an_embedding_that_does_more_than_look_up_is_refused():
-    model = random_model("cpu")
-    model.get_input_embeddings().register_forward_hook(lambda module, args, rows: rows + 1)
-    with pytest.raises(ValueError, match="does more than look up"):
-        InputHook(model, max_batch_tokens=8)

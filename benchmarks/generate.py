@@ -1,0 +1,175 @@
+"""Whole jobs: `generate` beside one padded `model.generate` and the hardware's floor, and the command over many files.
+
+PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "files" and "peft".
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from PIL import Image
+from prelayer import PromptAdapterRequest
+from prelayer.integrations.serving import Request, generate
+from prelayer.integrations.transformers.generation.setting import without_cudnn_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks import jobs
+from benchmarks.adapters import VIRTUAL_TOKENS, save_adapters
+from benchmarks.timing import Figure
+from examples.tiny_folder import WORDS, save_tiny_llava
+
+ROUNDS, NUM_ADAPTERS = 3, 64
+PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files").split(",")
+
+Job = Callable[[], object]
+
+
+def seconds_of(job: Job) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    job()
+    wait()
+    return time.perf_counter() - start
+
+
+def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
+    results = generate(model, requests, **options)
+    for request, result in zip(requests, results, strict=True):
+        if len(result.token_ids) != request.max_new_tokens:
+            raise RuntimeError(f"a request got {len(result.token_ids)} tokens: {result.error}")
+    return [result.token_ids for result in results]
+
+
+def padded(model: Any, requests: list[Request], most_new: int = 2**31) -> list[list[int]]:
+    """One batch, padded on the left, which runs until its longest answer ends."""
+
+    def pad(rows: Any) -> torch.Tensor:
+        return pad_sequence([torch.as_tensor(row).flatten() for row in rows], True, padding_side="left").to(
+            model.device
+        )
+
+    ids = pad(request.token_ids for request in requests)
+    inputs = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+    for name in requests[0].media or ():
+        values = [request.media[name] for request in requests]
+        inputs[name] = pad(values) if name == "mm_token_type_ids" else torch.cat(values).to(model.device)
+    count = min(most_new, max(request.max_new_tokens for request in requests))
+    with without_cudnn_attention():  # its plan for each new length would only slow the peer down
+        return model.generate(**inputs, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
+
+
+def race(work: str, contenders: dict[str, tuple[Job, int]], floor: float | None = None) -> Iterator[Figure]:
+    """Each contender comes with its number of rounds."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(max(rounds for _, rounds in contenders.values())):
+        for name, (job, rounds) in contenders.items():
+            times[name] += [seconds_of(job)] if turn < rounds else []
+    for name, own in times.items():
+        yield Figure(work, "warm", name, statistics.median(own), max(own) - min(own), "s")
+    if floor is not None:
+        yield Figure(work, "warm", "floor", floor, unit="s")
+
+
+def race_job(work: str, model: Any, requests: list[Request], peer_rounds: int, is_first: bool) -> Iterator[Figure]:
+    mine, theirs = (functools.partial(function, model, requests) for function in (ours, padded))
+    if is_first:
+        yield Figure(work, "cold", "prelayer", seconds_of(mine), unit="s")
+        padded(model, requests, most_new=2)
+    contenders = {"prelayer": (mine, ROUNDS), "model.generate": (theirs, peer_rounds)}
+    yield from race(work, contenders, jobs.floor_seconds(model, requests, seconds_of))
+
+
+def race_images(device: torch.device) -> Iterator[Figure]:
+    model, requests = jobs.image_job(device)
+    yield from race_job("images", model, requests, 2, is_first=True)
+    ragged = [dataclasses.replace(request, max_new_tokens=random.randint(16, 512)) for request in requests]
+    yield from race_job("images, answers of 16 to 512", model, ragged, 1, is_first=False)
+    on_host = [
+        dataclasses.replace(r, media=r.media | {"pixel_values": r.media["pixel_values"].float().cpu()})
+        for r in requests
+    ]
+    yield from race("images, float32 pixels on the host", {"prelayer": (lambda: ours(model, on_host), ROUNDS)})
+
+
+def race_text(device: torch.device, folder: Path) -> Iterator[Figure]:
+    model, requests = jobs.text_job(device)
+    yield from race_job("text", model, requests, ROUNDS if device.type == "cpu" else 2, is_first=True)
+    if device.type == "cpu":
+        if ours(model, requests[:4]) != padded(model, requests[:4]):
+            raise RuntimeError("model.generate gives other tokens, so its time would mean nothing")
+        return
+    adapters = save_adapters(folder, NUM_ADAPTERS, model.config.hidden_size)
+    # Soft prompts take the place of the first tokens, so that both jobs have as many.
+    tuned = [
+        dataclasses.replace(request, token_ids=request.token_ids[VIRTUAL_TOKENS:], adapter=adapters[i % NUM_ADAPTERS])
+        for i, request in enumerate(requests)
+    ]
+    contenders = {"prelayer": (lambda: ours(model, tuned), 5), "no adapters": (lambda: ours(model, requests), 5)}
+    if "peft" in PARTS:
+        contenders["PEFT"] = with_peft(model, tuned, adapters), 1
+    yield from race(f"text, {NUM_ADAPTERS} soft prompts", contenders)
+
+
+def with_peft(model: Any, requests: list[Request], adapters: list[PromptAdapterRequest]) -> Job:
+    """A padded batch for each adapter, all of which are loaded beforehand."""
+    first, *others = ((str(a.prompt_adapter_local_path), a.prompt_adapter_name) for a in adapters)
+    tuned = peft.PeftModel.from_pretrained(model, *first, torch_device=str(model.device))
+    for other in others:
+        tuned.load_adapter(*other, torch_device=str(model.device))
+
+    def job() -> None:
+        for adapter in adapters:
+            tuned.set_adapter(adapter.prompt_adapter_name)
+            padded(tuned, [request for request in requests if request.adapter is adapter])
+
+    return job
+
+
+def measure_files(device: torch.device, folder: Path) -> Iterator[Figure]:
+    """`prelayer generate` on a tiny model, with another picture of 256 x 256 in each request."""
+    save_tiny_llava(folder / "model")
+    lines = []
+    for i in range(10_000):
+        Image.frombytes("RGB", (8, 8), random.randbytes(192)).resize((256, 256)).save(folder / f"{i}.jpg")
+        content = [{"type": "image", "path": f"{i}.jpg"}, {"type": "text", "text": " ".join(random.sample(WORDS, 8))}]
+        lines.append(json.dumps({"messages": [{"role": "user", "content": content}], "max_tokens": 8}) + "\n")
+    for count in (1000, len(lines)):
+        (folder / "requests.jsonl").write_text("".join(lines[:count]))
+        paths = {"model": "model", "requests": "requests.jsonl", "output": f"answers-{count}.jsonl"}
+        flags = [f"--{flag}={folder / name}" for flag, name in paths.items()]
+        # The peak that wait4 reports would include this process's own, from before the exec.
+        program = "import sys, prelayer.cli; prelayer.cli.main(); print(open('/proc/self/status').read())"
+        command = [sys.executable, "-c", program, "generate", f"--device={device}", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        seconds = float(re.search(rf"Done: {count} answered, 0 failed;.* in ([\d.]+) s", done.stderr)[1])
+        yield Figure(f"{count} picture files", "time", "prelayer", 1e3 * seconds / count, unit="ms/request")
+        peak = int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1]) / 1e3
+        yield Figure(f"{count} picture files", "memory", "prelayer", peak, unit="MB")
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder  # a cold job compiles its kernels
+        try:
+            if device.type == "cuda" and "images" in PARTS:
+                yield from race_images(device)
+            if "text" in PARTS:
+                yield from race_text(device, Path(folder))
+            if device.type == "cpu" and "files" in PARTS:
+                yield from measure_files(device, Path(folder))
+        finally:
+            del os.environ["TRITON_CACHE_DIR"]

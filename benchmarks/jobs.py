@@ -1,0 +1,97 @@
+"""The whole jobs that `generate` is timed on, with random models of real shapes, and the least that each can take."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from prelayer.integrations.serving import Request
+
+
+def _model(kind: Any, config: Any, device: torch.device) -> Any:
+    with device:
+        model = kind.from_config(config, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32).eval()
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    return model
+
+
+def _words(count: int) -> list[int]:
+    return [random.randrange(1, 40_000) for _ in range(count)]
+
+
+def image_job(device: torch.device) -> tuple[Any, list[Request]]:
+    """Qwen3-VL-4B; 128 requests of one picture of 256 to 1024 tokens and 50 of text; 128 new tokens."""
+    text = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
+    config = transformers.Qwen3VLConfig(
+        text_config={**text, "num_attention_heads": 32, "head_dim": 128, "pad_token_id": 0},
+        vision_config={**vision, "out_hidden_size": 2560},
+        tie_word_embeddings=True,
+    )
+    random.seed(0)
+    requests = []
+    for _ in range(128):
+        height, width = random.randint(16, 32), random.randint(16, 32)
+        picture = [
+            config.vision_start_token_id,
+            *[config.image_token_id] * (height * width),
+            config.vision_end_token_id,
+        ]
+        ids = _words(8) + picture + _words(40)
+        media = {
+            "pixel_values": torch.randn(4 * height * width, 1536, device=device, dtype=torch.bfloat16),
+            "image_grid_thw": torch.tensor([[1, 2 * height, 2 * width]]),
+            "mm_token_type_ids": (torch.tensor([ids]) == config.image_token_id).long(),
+        }
+        requests.append(Request(ids, media=media, max_new_tokens=128))
+    return _model(transformers.AutoModelForImageTextToText, config, device), requests
+
+
+def text_job(device: torch.device) -> tuple[Any, list[Request]]:
+    """On a GPU, Qwen2.5-3B; 256 prompts of 100 to 900 tokens; 64 new. On a CPU, SmolLM2-135M; 96 of 8 to 120; 24 new."""
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    model_type, values, vocab_size, count, lengths, new = {
+        "cuda": ("qwen2", (2048, 11008, 36, 16, 2), 151936, 256, (100, 900), 64),
+        "cpu": ("llama", (576, 1536, 30, 9, 3), 49152, 96, (8, 120), 24),
+    }[device.type]
+    fields = dict(zip(sizes, values, strict=True))
+    config = transformers.AutoConfig.for_model(model_type, **fields, vocab_size=vocab_size, tie_word_embeddings=True)
+    random.seed(0)
+    requests = [Request(_words(random.randint(*lengths)), max_new_tokens=new) for _ in range(count)]
+    return _model(transformers.AutoModelForCausalLM, config, device), requests
+
+
+def floor_seconds(model: Any, requests: list[Request], seconds_of: Callable[[Callable[[], object]], float]) -> float:
+    """Products at the rate of one large product, and decoding steps at that rate or a copy's, whichever is slower.
+
+    All requests decode together. A step reads every weight and every cached key and value once.
+    """
+    side = 8192 if model.device.type == "cuda" else 2048
+    square = torch.randn(side, side, device=model.device, dtype=model.dtype)
+    source, target = torch.ones(2, 8 * side, side, device=model.device, dtype=model.dtype)
+    flops = 20 * side**3 / min(seconds_of(lambda: [square @ square for _ in range(10)]) for _ in range(3))
+    bandwidth = (
+        20 * source.nbytes / min(seconds_of(lambda: [target.copy_(source) for _ in range(10)]) for _ in range(3))
+    )
+
+    text, size = model.config.get_text_config(), square.element_size()
+    body = sum(parameter.numel() for parameter in model.get_decoder().layers.parameters())
+    head, attention = model.lm_head.weight.numel(), model.get_decoder().layers[0].self_attn
+    width, kv_width = (text.num_hidden_layers * p.out_features for p in (attention.q_proj, attention.k_proj))
+    lengths = [len(request.token_ids) for request in requests]
+    work = sum(2 * body * n + 2 * width * n * n + 2 * head for n in lengths)
+    if requests[0].media:
+        tower, vision = model.model.visual, model.config.vision_config
+        per_patch = sum(p.numel() for part in (tower.patch_embed, tower.blocks) for p in part.parameters())
+        per_patch += (
+            sum(p.numel() for part in (tower.merger, tower.deepstack_merger_list) for p in part.parameters()) / 4
+        )
+        patches = [len(request.media["pixel_values"]) for request in requests]
+        work += sum(2 * per_patch * n + 4 * vision.depth * vision.hidden_size * n * n for n in patches)
+    seconds = work / flops
+    for step in range(1, max(request.max_new_tokens for request in requests)):
+        keys = [n + step for n, request in zip(lengths, requests, strict=True) if step < request.max_new_tokens]
+        moved = size * (body + head + 2 * kv_width * sum(keys))
+        seconds += max(moved / bandwidth, 2 * (body + head) * len(keys) / flops)
+    return seconds

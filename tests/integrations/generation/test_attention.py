@@ -1,0 +1,202 @@
+"""The attention kernels against the definition, and the GPU's paths through a whole job."""
+
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from prelayer.integrations.serving import Request, generate
+from prelayer.integrations.transformers.generation import kernels, runner
+from support.adapters import random_model
+from support.causal_models import tiny_causal
+from support.generation import alone, tokens_of
+from support.vision_models import vision_model, vision_request
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+SCORINGS = [{}, {"window": 37}, {"softcap": 2.0}, {"sinks": True}, {"window": 300, "sinks": True, "softcap": 3.0}]
+
+
+def definition(q, k, v, scale, window=0, softcap=None, sinks=None):
+    """In float64. The queries are the last tokens of the sequence."""
+    k, v = (t.double().repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    behind = (torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))).to(q.device)
+    weights = scores.exp() * ((behind >= 0) & (behind < (window or len(k))))
+    total = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, v)
+
+
+def scoring_of(options, heads, device):
+    sinks = torch.randn(heads, device=device) + 3 if options.get("sinks") else None
+    return {"scale": 0.2, "softcap": options.get("softcap"), "sinks": sinks}
+
+
+def assert_close(ours, expected):
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[ours.dtype]
+    torch.testing.assert_close(ours.double(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("options", SCORINGS, ids=str)
+@pytest.mark.parametrize("num_queries, num_keys", [(50, 50), (1, 9), (70, 400)])
+def test_causal_attention_in_blocks_of_queries(device, monkeypatch, options, num_queries, num_keys):
+    monkeypatch.setattr(kernels, "_MAX_SCORES", 1)
+    q, k, v = (torch.randn(n, h, 8, device=device) for n, h in ((num_queries, 6), (num_keys, 2), (num_keys, 2)))
+    scoring, window = scoring_of(options, 6, device), options.get("window", 0)
+    assert_close(kernels.causal(q, k, v, window, **scoring), definition(q, k, v, window=window, **scoring))
+
+
+def check_paged_decode(device, dtype, options, heads, kv_heads, width, page, lengths):
+    from prelayer.integrations.transformers.generation.paged_decode import paged_decode
+
+    window, count, per_request = options.get("window", 0), len(lengths), -(-max(lengths) // page)
+    # Keys and values are strided views of one buffer, whose unused rows would spoil any result.
+    buffer = torch.full((count * per_request, 2, page, kv_heads, width), torch.nan, dtype=dtype, device=device)
+    table = torch.randperm(len(buffer), device=device).view(count, -1)
+    q = torch.randn(heads, count + 1, width, dtype=dtype, device=device).transpose(0, 1)
+    histories = [torch.randn(length, 2, kv_heads, width, dtype=dtype, device=device) for length in lengths]
+    after = buffer.clone()
+    for blocks, history in zip(table, histories, strict=True):
+        for target, stop in ((buffer, len(history) - 1), (after, len(history))):
+            tokens = torch.arange(max(0, stop - window) if window else 0, stop, device=device)
+            places = tokens % window if window else tokens
+            target[blocks[places // page], :, places % page] = history[tokens]
+    new = torch.stack([history[-1] for history in (*histories, histories[0])])
+    pasts = torch.tensor([*lengths, 0], device=device) - 1
+    out, scoring = torch.full_like(q.contiguous(), torch.nan), scoring_of(options, heads, device)
+    paged_decode(
+        out, q, *new.unbind(1), buffer.unbind(1), torch.cat([table, table[:1]]), pasts, window=window, **scoring
+    )
+    for row, history in enumerate(histories):
+        assert_close(out[row : row + 1], definition(q[row : row + 1], *history.unbind(1), window=window, **scoring))
+    assert not out[-1].any()
+    assert torch.equal(buffer.nan_to_num(9), after.nan_to_num(9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "dtype, options, shape",
+    [
+        *[(torch.bfloat16, options, (8, 2, 128, 64, [1, 64, 65, 700, 5000])) for options in SCORINGS],
+        (torch.float32, SCORINGS[-1], (6, 6, 24, 5, [1, 4, 299, 300, 301, 1000])),
+        (torch.float32, {}, (4, 1, 256, 16, [3, 900])),
+        (torch.float16, {}, (40, 1, 64, 256, [2, 257] * 400)),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_paged_decode(dtype, options, shape):
+    check_paged_decode("cuda", dtype, options, *shape)
+
+
+@pytest.mark.gpu
+def test_paged_decode_in_a_cache_of_over_2_to_the_31_elements():
+    from prelayer.integrations.transformers.generation.paged_decode import paged_decode
+
+    buffer = torch.empty(2**16 + 2, 2, 64, 2, 128, dtype=torch.bfloat16, device="cuda")
+    history = torch.randn(64, 2, 2, 128, dtype=torch.bfloat16, device="cuda")
+    buffer[-1, :, :63] = history[:63].transpose(0, 1)
+    q, out = torch.randn(2, 1, 4, 128, dtype=torch.bfloat16, device="cuda")
+    table, pasts = torch.tensor([[len(buffer) - 1]], device="cuda"), torch.tensor([63], device="cuda")
+    paged_decode(out, q, *history[63:].unbind(1), buffer.unbind(1), table, pasts, scale=0.1)
+    assert_close(out, definition(q, *history.unbind(1), 0.1))
+    assert torch.equal(buffer[-1], history.transpose(0, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 37])
+def test_flash_attention_behind_rows_that_are_not_its_own(window):
+    q, k, v = (torch.randn(n, h, 64, dtype=torch.bfloat16, device="cuda") for n, h in ((203, 6), (450, 2), (450, 2)))
+    starts = tuple(torch.tensor(at, dtype=torch.int32, device="cuda") for at in ([3, 53, 203], [0, 50, 450]))
+    out = kernels.flash(q, k, v, starts, (150, 400), scale=0.2, causal=True, window=window)
+    assert_close(out[3:53], definition(q[3:53], k[:50], v[:50], 0.2, window))
+    assert_close(out[53:], definition(q[53:], k[50:], v[50:], 0.2, window))
+
+
+def surprise(model, request, tokens):
+    """How far the tokens' logits lie below the best, in the model's own forward pass, in standard deviations."""
+    ids = torch.tensor([[*request.token_ids, *tokens[:-1]]], device=model.device)
+    media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
+    if "mm_token_type_ids" in media:
+        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (0, len(tokens) - 1))
+    with torch.no_grad():
+        logits = model(ids, **media).logits[0, -len(tokens) :].float()
+    return float(((logits.amax(1) - logits[range(len(tokens)), tokens]) / logits.std(1)).max())
+
+
+@pytest.mark.gpu
+@pytest.mark.pager
+@pytest.mark.filterwarnings("error:.*without CUDA graphs")
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "llava"])
+def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
+    """Rounding may pick another token among the best. A wrong key or position would pick any: about 2.5 below."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), replay(graph))[1])
+    model = vision_model(model_type, "cuda").to(torch.bfloat16)
+    requests = [vision_request(model, 2 + i, (1, 2 + i, 5), 3, (1, 2, 2), 1) for i in range(6)]
+    for request in requests:
+        request.media["pixel_values"] = request.media["pixel_values"].bfloat16()
+    answers = tokens_of(generate(model, requests, max_new_tokens=24, max_batch_tokens=48, page_size=16))
+    assert len(replays) > 15
+    assert max(surprise(model, *pair) for pair in zip(requests, answers, strict=True)) < 0.6
+
+
+@pytest.mark.pager
+def test_the_flash_attn_package_is_used_where_it_is_installed(monkeypatch):
+    """A stand-in with the package's signatures, which computes the definition."""
+    calls = set()
+
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale, causal, window_size):
+        assert (causal, window_size, cu_seqlens_q.dtype, cu_seqlens_k.dtype) == (
+            True,
+            (-1, -1),
+            torch.int32,
+            torch.int32,
+        )
+        assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+        calls.add("varlen")
+        out = torch.full_like(q, torch.nan)
+        for i in range(len(cu_seqlens_q) - 1):
+            rows, keys = slice(*cu_seqlens_q[i : i + 2]), slice(*cu_seqlens_k[i : i + 2])
+            out[rows] = definition(q[rows], k[keys], v[keys], softmax_scale)
+        return out
+
+    def with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, block_table, softmax_scale):
+        assert (k_cache.size(1) % 256, cache_seqlens.dtype, block_table.dtype) == (0, torch.int32, torch.int32)
+        calls.add("with_kvcache")
+        out = torch.empty_like(q)
+        for i, past in enumerate(cache_seqlens.tolist()):
+            blocks = block_table[i].long()
+            k_cache[blocks[past // 256], past % 256], v_cache[blocks[past // 256], past % 256] = k[i, 0], v[i, 0]
+            out[i] = definition(q[i], *(c[blocks].flatten(0, 1)[: past + 1] for c in (k_cache, v_cache)), softmax_scale)
+        return out
+
+    package = types.SimpleNamespace(flash_attn_varlen_func=varlen, flash_attn_with_kvcache=with_kvcache)
+    monkeypatch.setattr(kernels, "flash_attn", lambda: package)
+    monkeypatch.setattr(kernels, "has_fast_kernels", lambda device: True)
+    monkeypatch.setattr(kernels, "runs_flash", lambda like: True)
+    model, requests = random_model("cpu"), [Request(list(range(1, length))) for length in (4, 30, 12)]
+    results = generate(model, requests, max_new_tokens=6, max_batch_tokens=16, page_size=256)
+    assert tokens_of(results) == [alone(model, request) for request in requests]
+    assert calls == {"varlen", "with_kvcache"}
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="runs inside test_the_paged_kernel_under_the_interpreter")
+@pytest.mark.pager
+def test_interpreted(monkeypatch):
+    for options in SCORINGS:
+        check_paged_decode("cpu", torch.float32, options, 4, 2, 24, 5, [1, 38, 620])
+    check_paged_decode("cpu", torch.float32, {}, 2, 1, 16, 64, [1, 65])
+    monkeypatch.setattr(runner, "pages_single_tokens", lambda traits, device: True)
+    model, requests = tiny_causal("gpt_oss"), [Request([5, 6, 7]), Request(list(range(20, 31)))]
+    results = generate(model, requests, max_new_tokens=5, max_batch_tokens=6, page_size=256)
+    assert tokens_of(results) == [alone(model, request, 5) for request in requests]
+
+
+@pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernel itself runs here")
+@pytest.mark.pager
+def test_the_paged_kernel_under_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_interpreted"]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout[-3000:]

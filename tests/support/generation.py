@@ -1,0 +1,34 @@
+"""What transformers itself answers to a request that is alone."""
+
+import torch
+from prelayer.integrations.serving import Request
+from transformers import GenerationConfig
+
+
+@torch.no_grad()
+def alone(model, request, count=6):
+    """`model.generate`. Rows stand in for the embeddings of the first tokens, as PEFT has it for a soft prompt."""
+    rows = [t.to(model.device) for t in (request.soft_prompt, request.prompt_embeds) if t is not None]
+    num_rows = sum(map(len, rows))
+    ids = torch.tensor([[1] * num_rows + list(request.token_ids)], device=model.device)
+    media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
+    if "mm_token_type_ids" in media:
+        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (num_rows, 0))
+
+    def put_rows(module, args, embeds):
+        return torch.cat([*rows, embeds[0, num_rows:]])[None] if rows and embeds.shape[:-1] == ids.shape else None
+
+    settings = GenerationConfig(max_new_tokens=request.max_new_tokens or count, do_sample=False, pad_token_id=0)
+    with model.get_input_embeddings().register_forward_hook(put_rows):
+        media["attention_mask"] = torch.ones_like(ids)
+        return model.generate(ids, generation_config=settings, eos_token_id=None, **media)[0, ids.size(1) :].tolist()
+
+
+def request_of(inputs, **more):
+    """From what a processor returns."""
+    media = {name: value.cpu() for name, value in inputs.items() if name != "input_ids"}
+    return Request(inputs["input_ids"][0].tolist(), media=media or None, **more)
+
+
+def tokens_of(results):
+    return [result.error or result.token_ids for result in results]

@@ -1,0 +1,66 @@
+"""Tiny random vision-language models, with and without position axes, and requests for them."""
+
+import torch
+import transformers
+from tiny_models import HIDDEN, IMAGE, VOCABULARY, tiny_model, tiny_prompt
+
+from support.generation import request_of
+
+WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v")
+WITH_TILES = ("smolvlm", "idefics3", "llava", "internvl")
+TILE, TILE_TOKENS = 16, 4
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TOWER |= {"image_size": TILE, "patch_size": 4}
+_OWN = {  # the text model's type, the tower's fields, the rest
+    "smolvlm": ("llama", {}, {"scale_factor": 2, "pad_token_id": 0}),
+    "idefics3": ("llama", {}, {"scale_factor": 2, "pad_token_id": 0}),
+    "llava": ("llama", {"model_type": "clip_vision_model", "patch_size": 8}, {}),
+    "internvl": ("qwen2", {}, {}),
+    "gemma3": ("gemma3_text", {}, {"mm_tokens_per_image": TILE_TOKENS}),
+    "paligemma": ("gemma", {"patch_size": 8, "projection_dim": HIDDEN}, {"projection_dim": HIDDEN}),
+}
+
+
+def vision_model(model_type, device="cpu"):
+    """It never generates a placeholder, which `model.generate` could not read back."""
+    if model_type in WITH_GRIDS:
+        model = tiny_model(model_type)
+    else:
+        text_type, tower, more = _OWN[model_type]
+        token = "image_token_index" if model_type in ("llava", "gemma3", "paligemma") else "image_token_id"
+        text, tower = {"model_type": text_type, **_TEXT}, {**_TOWER, **tower}
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=text, vision_config=tower, **{token: IMAGE}, **more
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+        for parameter in model.parameters():
+            torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and bool(parameter.any())), 0.15)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.lm_head.weight.data[IMAGE:] = 0
+    model.generation_config = transformers.GenerationConfig()
+    return model.to(device)
+
+
+def vision_request(model, *parts, **more):
+    """As `tiny_prompt`. For a model without grids, (t, h, w) is a picture of h tiles."""
+    if model.config.model_type in WITH_GRIDS:
+        return request_of(tiny_prompt(model, *parts), **more)
+    ids = []
+    for part in parts:
+        ids += torch.randint(1, IMAGE, (part,)).tolist() if isinstance(part, int) else [IMAGE] * TILE_TOKENS * part[1]
+    inputs = {"input_ids": torch.tensor([ids])}
+    if num_tiles := ids.count(IMAGE) // TILE_TOKENS:
+        pixels = torch.randn(num_tiles, 3, TILE, TILE)
+        inputs["pixel_values"] = pixels[None] if model.config.model_type in ("smolvlm", "idefics3") else pixels
+    return request_of(inputs, **more)

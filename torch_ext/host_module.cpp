@@ -117,10 +117,12 @@ void bind_builder(py::module_& module) {
 }  // namespace prelayer::host
 
 namespace prelayer::ext {
+void bind_commit(pybind11::module_& module);
 void bind_direct(pybind11::module_& module);
-}
+}  // namespace prelayer::ext
 
 PYBIND11_MODULE(_host, module) {
+  prelayer::ext::bind_commit(module);
   prelayer::ext::bind_direct(module);
   prelayer::host::bind_spans(module);
   prelayer::host::bind_scans(module);

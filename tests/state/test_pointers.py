@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import weakref
 import pytest
 import torch
 from prelayer import BatchError, InputState, PromptEmbedsState, RopeState
+from prelayer.state.tables import Table
 from support import batch_of, served
+from support.occupied import Occupied
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
@@ -193,3 +196,20 @@ def test_a_table_that_goes_bad_in_place_is_not_followed():
     assert not case.state.prepare(*case.arguments)[0].any()
     with pytest.raises(BatchError, match="another process"):
         case.state.check()
+
+
+def saved(thing):
+    torch.save(thing, io.BytesIO())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps, saved])
+@pytest.mark.parametrize("name", ["inputs", "rope", "overlay"])
+def test_no_copy_carries_a_table_away_from_what_it_points_at(device, name, duplicate):
+    states = Occupied(device)
+    before, state, module = states.results(), getattr(states, name), torch.nn.Linear(1, 1)
+    module.state = state
+    tables = [value for value in vars(state).values() if isinstance(value, Table)]
+    for thing in (state, module, state.check, tables):
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            duplicate(thing)
+    assert states.gives(before)

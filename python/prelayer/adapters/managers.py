@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import bounded, show, whole
+from prelayer._torch import outside_graphs
 from prelayer.adapters.digests import hash_once
 from prelayer.adapters.model import PromptAdapterModel, check_row_count
 from prelayer.adapters.overlay import Overlay, Placement, input_embedding, place_tokens
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, as_record
 from prelayer.adapters.tensor_files import check_finite
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission
+from prelayer.state.place import Place
 from prelayer.state.rows import ROW_DTYPES, check_rows
 from prelayer.state.tables import MAX_SIZE
 

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import show
-from prelayer.state.admission import Admission, Place
+from prelayer._torch import forward_hooks
+from prelayer.ops.direct import fastest
+from prelayer.state.admission import Admission
+from prelayer.state.place import Place
 from prelayer.state.rows import checked_dtype, span_of
 from prelayer.state.tables import HoldsAddresses, RowTable
 
-_overlay_embeds = torch.ops.prelayer.overlay_embeds.default
+_overlay_embeds = fastest("overlay_embeds")
 
 
 class Placement(NamedTuple):
@@ -105,7 +108,7 @@ class Overlay(HoldsAddresses):
 
     def attach(self) -> None:
         """Takes the place of any earlier overlay on this embedding."""
-        for hook in list(self._embedding._forward_hooks.values()):
+        for hook in forward_hooks(self._embedding):
             if isinstance(earlier := getattr(hook, "__self__", None), Overlay):
                 earlier.detach()
         self._handles = [
@@ -135,12 +138,16 @@ class Overlay(HoldsAddresses):
         words = array.array("i", [length, *placement.rows, *map(slot_of.__getitem__, placement.ids), *[0] * stale])
         with self._on_stream():
             staged = admission.copy(torch.frombuffer(words, dtype=torch.int32), torch.int32)
-            self._device_length.copy_(staged[:1])
-            self._rows[:length] = staged[1 : 1 + length]
-            self._slots[: length + stale] = staged[1 + length :]
-        if changes:
-            admission.commit()
-        self._held, self._slot_of, self._length = tensors, slot_of, length
+
+        def fill_buffers() -> None:
+            with self._on_stream():
+                self._device_length.copy_(staged[:1])
+                self._rows[:length] = staged[1 : 1 + length]
+                self._slots[: length + stale] = staged[1 + length :]
+
+        for name, value in (("_held", tensors), ("_slot_of", slot_of), ("_length", length)):
+            admission.hold(vars(self), name, value)
+        admission.commit(fill_buffers)
 
     def check(self) -> None:
         self._table.check()

@@ -11,7 +11,7 @@ import torch
 
 from prelayer.cli.requests_file import Line, read_requests, token_ids
 from prelayer.cli.terminal import note, positive
-from prelayer.state.admission import Place
+from prelayer.state.place import Place
 
 if TYPE_CHECKING:
     from prelayer.integrations.serving import Result

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -85,11 +86,18 @@ def _know_for_triton(address: int, num_bytes: int) -> None:
     (KNOWN_TABLES.add if num_bytes else KNOWN_TABLES.discard)(address)
 
 
-def write(script: bytes, stream: torch.cuda.Stream, handle: int) -> None:
-    """Queues admission's writes (csrc/cuda/launch.h) on `stream`, whose device is current. `handle` is its own."""
+def writer(script: bytes, stream: torch.cuda.Stream | None) -> Callable[[], None]:
+    """What applies admission's writes: on the CPU, or on `stream`, whose device is current. It allocates nothing."""
+    if stream is None:
+        return functools.partial(loading.CPU.prelayer_write, script, len(script))
     if CHOICE.library is None:
-        _triton().write(script, stream)
-    elif (error := CHOICE.library.prelayer_write(script, len(script), handle)) is not None:
+        launch: Callable[[], None] = _triton().writer(script, stream)
+        return launch
+    return functools.partial(_launch_writes, CHOICE.library, script, stream.cuda_stream)
+
+
+def _launch_writes(cuda: ctypes.CDLL, script: bytes, stream: int) -> None:
+    if (error := cuda.prelayer_write(script, len(script), stream)) is not None:
         raise RuntimeError(f"prelayer could not launch a kernel: {error.decode()}")
 
 

@@ -18,10 +18,10 @@ def is_built(name: str) -> bool:
     return (_FOLDER / name).exists()
 
 
-def _load(name: str) -> ctypes.CDLL:
+def _load(name: str, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     path = str(_FOLDER / name)
     torch.ops.load_library(path)
-    library = ctypes.CDLL(path)
+    library = kind(path)
     library.prelayer_set_stamp(ctypes.c_int64(STAMP))
     library.prelayer_know_table.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.prelayer_direct.restype = ctypes.c_void_p
@@ -29,7 +29,7 @@ def _load(name: str) -> ctypes.CDLL:
 
 
 def load_cuda() -> ctypes.CDLL:
-    library = _load("_ops_cuda.so")
+    library = _load("_ops_cuda.so", ctypes.CDLL)
     library.prelayer_write.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
     library.prelayer_write.restype = ctypes.c_char_p
     return library
@@ -40,5 +40,6 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
 if not is_built("_ops_cpu.so"):
     raise ImportError(f"prelayer's native libraries are not built in {_FOLDER}; run `pip install .`")
 
-CPU = _load("_ops_cpu.so")
+# Its functions keep the GIL, so that no thread forks while one of them is changing a table.
+CPU = _load("_ops_cpu.so", ctypes.PyDLL)
 CPU.prelayer_write.argtypes, CPU.prelayer_write.restype = [ctypes.c_char_p, ctypes.c_int64], None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
+from prelayer._torch import check_value
 from prelayer.ops import loading  # noqa: F401  (defines the namespace)
 from prelayer.ops.fake_checks import check_indices, check_rank
 from prelayer.ops.tangents import refuse_tangents
@@ -36,8 +37,8 @@ def _check(embeds: Tensor, rows: Tensor, index: Tensor) -> None:
     def mismatch() -> str:
         return f"rows must have shape [{index.size(0)}, {embeds.size(1)}] (index, embeds), got {list(rows.shape)}"
 
-    torch._check_value(rows.size(0) == index.size(0), mismatch)
-    torch._check_value(rows.size(1) == embeds.size(1), mismatch)
+    check_value(rows.size(0) == index.size(0), mismatch)
+    check_value(rows.size(1) == embeds.size(1), mismatch)
 
 
 def _targets(index: Tensor, n: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prelayer._torch import check_value
 from prelayer.ops import loading  # noqa: F401  (defines the ops)
 from prelayer.ops.fake_checks import check_device
 
@@ -19,8 +20,8 @@ def _check(positions: Tensor, head_dim: int, heads_first: bool, others: dict[str
         mismatch = f"{name} has shape {list(x.shape)}, which does not match positions of shape {list(positions.shape)}"
         if not 1 <= positions.dim() <= 3 or not (flat or x.dim() == batched + 3):
             raise ValueError(mismatch)
-        torch._check_value(x.size(batched + heads_first) == positions.size(-1), mismatch.__str__)
-        torch._check_value(
+        check_value(x.size(batched + heads_first) == positions.size(-1), mismatch.__str__)
+        check_value(
             x.size(-1) % head_dim == 0 if flat else x.size(-1) == head_dim,
             f"{name} has shape {list(x.shape)}, which is not made of heads of size {head_dim}".__str__,
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from prelayer._torch import check_value
 from prelayer.ops.fake_checks import check_indices, check_rank
 
 
@@ -10,7 +11,7 @@ def _check_batch(out: Tensor, idx_mapping: Tensor, query_start_loc: Tensor, num_
     check_indices(
         out, idx_mapping=idx_mapping, query_start_loc=query_start_loc, num_computed_tokens=num_computed_tokens
     )
-    torch._check_value(
+    check_value(
         query_start_loc.size(0) == idx_mapping.size(0) + 1,
         lambda: f"query_start_loc has {query_start_loc.size(0)} entries for {idx_mapping.size(0)} requests",
     )
@@ -40,7 +41,7 @@ def _prepare_inputs(
     _check_batch(embeds, idx_mapping, query_start_loc, num_computed_tokens)
     if embedding_weight.dtype != embeds.dtype:
         raise ValueError(f"embedding_weight has dtype {embedding_weight.dtype}, but embeds has {embeds.dtype}")
-    torch._check_value(
+    check_value(
         embedding_weight.size(1) == embeds.size(1),
         lambda: f"embedding_weight has width {embedding_weight.size(1)}, but embeds has {embeds.size(1)}",
     )

@@ -3,9 +3,11 @@
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from prelayer._torch import may_have_tangents
+
 
 def refuse_tangents(**tensors: Tensor | None) -> None:
-    if forward_ad._current_level < 0:
+    if not may_have_tangents():
         return
     for name, tensor in tensors.items():
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from prelayer._checks import MAX_DIMS, bounded, show
+from prelayer._torch import mark_lasting, outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.positions.layout import Layout
-from prelayer.state.admission import Admission, Place, mark_lasting, outside_graphs
+from prelayer.state.admission import Admission
 from prelayer.state.faults import raise_from_op
+from prelayer.state.place import Place
 from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable, RowTable
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show
+from prelayer._torch import outside_graphs
 from prelayer.ops.direct import fastest
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission
 from prelayer.state.faults import raise_from_op
+from prelayer.state.place import Place
 from prelayer.state.rows import check_rows, checked_dtype, checked_mask, resident, span_of, unmasked_spans
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, RowTable
 
@@ -40,18 +42,17 @@ class PromptEmbedsState(HoldsAddresses):
         slot = self._rows.checked_slot("req_index", req_index)
         req_id, rows = new_req_data.req_id, new_req_data.prompt_embeds
         admission = Admission(self._place)
-        former_slot = self._slot_of.get(req_id, slot)
-        if former_slot != slot:
+        if (former_slot := self._slot_of.get(req_id, slot)) != slot:
             self._rows.clear(admission, former_slot)
+            self._forget(admission, former_slot)
+        self._forget(admission, slot)
         if rows is None:
             self._rows.clear(admission, slot)
         else:
             self._stage_rows(admission, slot, rows, getattr(new_req_data, "prompt_is_token_ids", None))
+            admission.hold(self._request_in, slot, req_id)
+            admission.hold(self._slot_of, req_id, slot)
         admission.commit()
-        self._forget(former_slot)
-        self._forget(slot)
-        if rows is not None:
-            self._slot_of[req_id], self._request_in[slot] = slot, req_id
 
     @outside_graphs
     def remove_request(self, req_id: Hashable) -> None:
@@ -60,8 +61,8 @@ class PromptEmbedsState(HoldsAddresses):
         if slot is not None:
             admission = Admission(self._place)
             self._rows.clear(admission, slot)
+            self._forget(admission, slot)
             admission.commit()
-            self._forget(slot)
 
     def apply_staged_writes(self) -> None:
         """Engines call this before a step. There is nothing to do: `add_request` writes through."""
@@ -104,6 +105,7 @@ class PromptEmbedsState(HoldsAddresses):
         else:
             self._rows.set_packed(admission, slot, unmasked_spans(rows, mask), [rows])
 
-    def _forget(self, slot: int) -> None:
+    def _forget(self, admission: Admission, slot: int) -> None:
         if slot in self._request_in:
-            del self._slot_of[self._request_in.pop(slot)]
+            admission.drop(self._slot_of, self._request_in[slot])
+            admission.drop(self._request_in, slot)

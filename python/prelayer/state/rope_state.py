@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import MAX_DIMS, bounded, show, whole
+from prelayer._torch import outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission
 from prelayer.state.faults import raise_from_op
+from prelayer.state.place import Place
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable
 
 _prepare_positions = fastest("prepare_positions")

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, bounded, raise_if_out_of_memory, show
+from prelayer._torch import is_of_parameter
 from prelayer.state.admission import Admission
 from prelayer.state.tables import RowSpan
 
@@ -63,8 +64,7 @@ def resident(
     admission: Admission, name: str, rows: Tensor, device: torch.device, dtype: torch.dtype, copy: bool
 ) -> Tensor:
     """`rows` where the kernels can read them. The result holds its storage whatever becomes of `rows`."""
-    # module.to and FSDP move a parameter's data.
-    copy = copy or isinstance(rows, nn.Parameter) or isinstance(rows._base, nn.Parameter)
+    copy = copy or is_of_parameter(rows)  # whose data module.to and FSDP move
     if rows.requires_grad and torch.is_grad_enabled() and not copy:
         raise ValueError(f"{name} needs gradients, which a state cannot give: detach it, or use torch.no_grad()")
     readable = type(rows) is Tensor and (rows.stride(1) == 1 or rows.size(1) == 1) and not rows.is_neg()

@@ -13,8 +13,9 @@ from prelayer._checks import INT32_MAX, show, whole
 from prelayer.ops import backend
 from prelayer.positions.layout import Layout
 from prelayer.positions.table import DELTA_WORD, ENTRY_SIZE, pack_entry, pack_header
-from prelayer.state.admission import Admission, Place
+from prelayer.state.admission import Admission
 from prelayer.state.faults import raise_marked
+from prelayer.state.place import Place
 
 MAX_SIZE = 2**30  # of slots, tokens in a step, or columns
 
@@ -70,7 +71,8 @@ class Table(HoldsAddresses):
         return slot
 
     def clear(self, admission: Admission, slot: int) -> None:
-        self._set(admission, slot, bytes(self._entry_size), None)
+        admission.write(self._first_entry + slot * self._entry_size, bytes(self._entry_size))
+        admission.drop(self._held, slot)
 
     def check(self) -> None:
         if self.place.stream is not None:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import whole
+from prelayer._torch import current_stream_handle, outside_graphs
 from prelayer.positions.layout import Layout
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission
+from prelayer.state.place import Place
 from prelayer.state.prompt_embeds import PromptEmbedsState
 from prelayer.state.rope_state import RopeState, SupportsMRoPE
 
@@ -98,7 +100,7 @@ class RunnerPromptEmbedsState(PromptEmbedsState):
 
 def _follow_stream(place: Place) -> None:
     """The runner admits on the stream of its steps, which need not be the one on which it built the model."""
-    if place.stream is not None and torch._C._cuda_getCurrentRawStream(place.device.index) != place.stream.cuda_stream:
+    if place.stream is not None and current_stream_handle(place.device.index) != place.stream.cuda_stream:
         current = torch.cuda.current_stream(place.device)
         current.wait_stream(place.stream)
         place.stream = current

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from prelayer.ops.triton_ops import rotary, step
-from prelayer.ops.triton_ops.writes import write
+from prelayer.ops.triton_ops.writes import writer
 
 OPS: dict[str, Callable[..., Any]] = {
     "prepare_inputs": step.prepare_inputs,
@@ -20,4 +20,4 @@ OPS: dict[str, Callable[..., Any]] = {
     "apply_rope_qkv_": rotary.apply_rope_qkv_,
 }
 
-__all__ = ["OPS", "write"]
+__all__ = ["OPS", "writer"]

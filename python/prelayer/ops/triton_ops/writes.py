@@ -1,5 +1,7 @@
 """Admission's writes, as in csrc/cuda/writes.cu. The script is uploaded first, from pinned memory."""
 
+from collections.abc import Callable
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -21,7 +23,13 @@ def apply_script(script: Tensor) -> None:
     _writes_kernel[(1,)](script.data_ptr(), script.data_ptr() + len(script))
 
 
-def write(script: bytes, stream: torch.cuda.Stream) -> None:
+def writer(script: bytes, stream: torch.cuda.Stream) -> Callable[[], None]:
     with torch.cuda.stream(stream):
         pinned = torch.frombuffer(bytearray(script), dtype=torch.uint8).pin_memory()
-        apply_script(pinned.to(stream.device, non_blocking=True))
+        uploaded = pinned.to(stream.device, non_blocking=True)
+
+    def launch() -> None:
+        with torch.cuda.stream(stream):
+            apply_script(uploaded)
+
+    return launch

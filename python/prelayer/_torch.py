@@ -1,0 +1,71 @@
+"""Every private name of torch that prelayer uses. Where one is only a shorter way, the public way stands in for it."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+# The first state imports torch._dynamo and with it the module below, whose default arguments keep the default process
+# group. Its threads would outlive destroy_process_group and could abort the exit, so import it while there is no group.
+if torch.distributed.is_available() and not torch.distributed.is_initialized():
+    import torch.distributed.nn.functional
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        return operator.attrgetter(name)(torch)
+    except AttributeError:
+        return otherwise
+
+
+# Each returns something true while a mode, a transform, a tracer or the profiler needs to see ops.
+OBSERVERS = [
+    _find("_C._is_torch_function_mode_enabled"),
+    _find("_C._len_torch_dispatch_stack"),
+    _find("_C._are_functorch_transforms_active"),
+    _find("_C._is_tracing"),
+    _find("_C._autograd._profiler_enabled"),
+]
+increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
+# The handle of a device's current stream, without the cost of a Stream object.
+current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+check_value = torch._check_value
+
+
+def outside_graphs(method: _Method) -> _Method:
+    """Keeps torch.compile out of a method that writes behind a table, where it could not see the order."""
+    # The public one imports Dynamo here and now, which takes seconds.
+    wrapped: _Method = _find("_disable_dynamo", torch.compiler.disable)(method)
+    return wrapped
+
+
+def mark_lasting(tensor: Tensor) -> None:
+    """Tells torch.compile that a tensor keeps its shape and address.
+
+    Otherwise a size that happens to equal the batch's becomes a guard, and mode="reduce-overhead" copies the
+    tensor at every step, or gives up CUDA graphs if an op writes to it.
+    """
+    torch._dynamo.mark_static(tensor)
+    torch._dynamo.mark_static_address(tensor)
+
+
+def may_have_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_of_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
+def written_arguments(op: Any) -> Iterable[tuple[int, str]]:
+    """The position and name of each."""
+    return ((i, argument.name) for i, argument in enumerate(op._schema.arguments) if argument.is_write)

@@ -145,7 +145,7 @@ def library(name: str, *patterns: str) -> Extension:
 
 extensions = [
     library("_host", "torch_ext/host_*.cpp", "csrc/host/*.cpp"),
-    library("_ops_cpu", "torch_ext/schemas.cpp", "torch_ext/cpu.cpp", "torch_ext/checks.cpp", "csrc/cpu/*.cpp"),
+    library("_ops_cpu", "torch_ext/library.cpp", "torch_ext/cpu.cpp", "csrc/cpu/*.cpp"),
 ]
 if wants_cuda():
     extensions.append(library("_ops_cuda", "torch_ext/cuda.cpp", "csrc/cuda/*.cu"))

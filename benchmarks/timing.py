@@ -77,7 +77,7 @@ def race(work: str, mode: str, contenders: dict[str, Call], cuda: bool, num_byte
 @functools.cache
 def triton_op(name: str) -> Callable[..., object]:
     """Our other GPU back end, whichever is in use."""
-    return importlib.import_module("prelayer.ops.triton_ops").OPS[name]
+    return importlib.import_module("prelayer.ops.triton").OPS[name]
 
 
 def require_equal(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:

@@ -12,11 +12,19 @@
 #define PRELAYER_NO_UNROLL
 #endif
 
+struct CUstream_st;
+
 namespace prelayer {
 
 constexpr int kMaxDims = 8;
 
-// Tables store these numbers: python/prelayer/state/tables.py has the same list.
+// A launcher queues its kernel on a cudaStream_t, never waits for the device, and returns a cudaError_t.
+namespace cuda {
+using Stream = CUstream_st*;
+using Error = int;
+}  // namespace cuda
+
+// Tables store these numbers: python/prelayer/ops/tables.py has the same list.
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kOther };
 
 PRELAYER_INLINE int element_size(DType dtype) {

@@ -98,4 +98,14 @@ PRELAYER_INLINE CosSin cos_sin(float angle) {
   return {(quadrant + 1) & 2 ? -c : c, quadrant & 2 ? -s : s};
 }
 
+// There is at least one token and one head.
+namespace cpu {
+// Throws std::invalid_argument, before any write, if `axes` names an axis that the positions lack.
+void run(const Rotation& rotation);
+}  // namespace cpu
+
+namespace cuda {
+Error run(const Rotation& rotation, Stream stream);
+}
+
 }  // namespace prelayer

@@ -1,6 +1,9 @@
 // What a step does for one token. The CPU and CUDA kernels differ only in how they spread this work.
 #pragma once
 
+#include <stdexcept>
+#include <vector>
+
 #include "batch.h"
 
 namespace prelayer {
@@ -38,6 +41,31 @@ struct Step {
     return id >= vocab_start && id < vocab_stop ? weight.row(id - vocab_start) : nullptr;
   }
 };
+
+template <Op op>
+struct StepOf : Step {};
+
+namespace cpu {
+
+struct BadBatch : std::out_of_range {
+  using out_of_range::out_of_range;
+  std::vector<int64_t> slots;  // those at fault, ascending
+};
+
+// Throws std::invalid_argument for a table that does not fit, and BadBatch.
+template <Op op>
+void validate(const Step& step);
+
+// Validates the whole batch, and only then writes. No table changes meanwhile.
+template <Op op>
+void run(const StepOf<op>& step);
+
+}  // namespace cpu
+
+namespace cuda {
+template <Op op>
+Error run(const StepOf<op>& step, Stream stream);
+}
 
 template <Op op>
 PRELAYER_INLINE bool tables_usable(const Step& step) {

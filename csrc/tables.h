@@ -1,12 +1,12 @@
 // The two pointer tables. Each is an int32 tensor whose row 0 is a Header and whose row 1 + slot is that
-// slot's entry. A row of zeros is a plain text request. python/prelayer/state/tables.py writes them.
+// slot's entry. A row of zeros is a plain text request. python/prelayer/ops/tables.py has the same layouts.
 #pragma once
 
 #include "span.h"
 
 namespace prelayer {
 
-// Bits of the word that opens every table row. python/prelayer/state/faults.py puts them into words.
+// Bits of the word that opens every table row. python/prelayer/ops/faults.py puts them into words.
 enum Fault : int32_t {
   kNoFault = 0,
   kBadTable = 1,

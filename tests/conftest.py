@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from prelayer.ops import direct
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,22 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    """The tests of these folders run twice: with direct calls, and through torch's dispatcher."""
+    test = metafunc.definition
+    exempt = test.get_closest_marker("one_way") or test.get_closest_marker("compiles")
+    if test.path.parent.name in ("ops", "rotary", "state") and not exempt:
+        metafunc.parametrize("way", ["direct", "dispatcher"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def way(request, monkeypatch):
+    name = getattr(request, "param", "direct")
+    if name == "dispatcher":
+        monkeypatch.setattr(direct, "is_dynamo_compiling", lambda: True)
+    return name
 
 
 @pytest.fixture(autouse=True)

@@ -85,11 +85,12 @@ class Argument {
   void mark_written() const {
     if (tensor_ == nullptr) return;  // a direct call bumps it from Python
     using torch::stable::detail::from;
+    StableIValue is_inference[] = {from(*tensor_)};
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::is_inference", "", is_inference, TORCH_ABI_VERSION));
+    if (torch::stable::detail::to<bool>(is_inference[0])) return;  // it has no counter, and autograd cannot save it
     StableIValue stack[] = {from(*tensor_), from(int64_t{0}), from(int64_t{0})};
     const bool bumped = torch_call_dispatcher("aten::transpose_", "", stack, TORCH_ABI_VERSION) == TORCH_SUCCESS;
-    PRELAYER_REQUIRE(bumped, name,
-                     " cannot be written in place: it is a leaf that needs gradients, or a tensor "
-                     "from inference mode used outside it");
+    PRELAYER_REQUIRE(bumped, name, " cannot be written in place: it is a leaf that needs gradients, or a view of one");
     torch::stable::detail::to<Tensor>(stack[0]);  // releases the result
   }
 

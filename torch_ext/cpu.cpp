@@ -1,12 +1,10 @@
 // Binds the CPU kernels to the ops and to torch's thread pool.
 #include <torch/csrc/stable/ops.h>
 
-#include "../csrc/cpu/live_tables.h"
+#include "../csrc/cpu/known_tables.h"
 #include "../csrc/cpu/parallel.h"
-#include "../csrc/cpu/rotary.h"
-#include "../csrc/cpu/step.h"
 #include "../csrc/cpu/writes.h"
-#include "registration.h"
+#include "ops.h"
 
 namespace prelayer {
 
@@ -15,25 +13,30 @@ void cpu::parallel_for(int64_t count, int64_t grain, const std::function<void(in
   torch::stable::parallel_for(0, count, grain, body);
 }
 
-struct CpuBackend {
-  static void rotate(const Rotation& rotation, int32_t) { cpu::rotate(rotation); }
+// From host_faults.cpp, as this library knows nothing of Python.
+static void (*throw_for_python)(const cpu::BadBatch&) = [](const cpu::BadBatch& error) { throw error; };
 
-  template <Op op>
-  static void run(const Step& step, int32_t) {
-    cpu::run_step<op>(step);
+struct CpuBackend {
+  static void run(const auto& work, int32_t) {
+    try {
+      cpu::run(work);
+    } catch (const cpu::BadBatch& error) {
+      throw_for_python(error);
+    }
   }
 };
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend>(library); }
 
-PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
-
-PRELAYER_EXPORT void prelayer_write(const char* script, int64_t num_bytes) { cpu::apply_writes(script, num_bytes); }
-
-PRELAYER_EXPORT void prelayer_know_table(const void* address, int64_t num_bytes) {
-  cpu::set_live_table(address, num_bytes);
+PRELAYER_EXPORT void prelayer_start(int64_t stamp, decltype(throw_for_python) thrower) {
+  ext::process_stamp = stamp;
+  throw_for_python = thrower;
 }
 
+PRELAYER_EXPORT void prelayer_write(const char* script, int64_t num_bytes) { cpu::apply_writes(script, num_bytes); }
+PRELAYER_EXPORT void prelayer_know_table(const void* table, int64_t host_bytes) { cpu::know_table(table, host_bytes); }
+PRELAYER_EXPORT void prelayer_forget_table(const void* table) { cpu::forget_table(table); }
+PRELAYER_EXPORT bool prelayer_is_known_table(const void* table) { return cpu::is_known_table(table); }
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CpuBackend>(name); }
 
 }  // namespace prelayer

@@ -1,17 +1,17 @@
 // Binds the CUDA kernels to the ops, on the arguments' device and torch's current stream.
+#include <cuda_runtime.h>
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 
-#include "../csrc/cuda/launch.h"
-#include "known_tables.h"
-#include "registration.h"
+#include "../csrc/cuda/writes.h"
+#include "ops.h"
 
 namespace prelayer {
 namespace {
 
 using torch::stable::accelerator::DeviceGuard;
 
-ext::KnownTables known_tables;
+bool (*is_known_table)(const void*);  // the CPU library's
 
 // Found at run time, so that this library also builds beside a CPU-only torch.
 cudaStream_t current_stream(int32_t device_index) {
@@ -27,29 +27,37 @@ cudaStream_t current_stream(int32_t device_index) {
   return static_cast<cudaStream_t>(stream);
 }
 
-template <typename Launch>
-void launch_on(int32_t device_index, Launch launch) {
-  int current;
-  std::optional<DeviceGuard> guard;  // it allocates, so only where needed
-  if (cudaGetDevice(&current) != cudaSuccess || current != device_index) guard.emplace(device_index);
-  const cudaError_t error = launch(current_stream(device_index));
-  if (error != cudaSuccess) {
-    throw std::runtime_error(message("prelayer could not launch a kernel: ", cudaGetErrorString(error)));
-  }
+void check(cuda::Error error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(message("prelayer could not launch a kernel: ", cudaGetErrorString(cudaError_t(error))));
+}
+
+// A kernel follows no table of another process, but cannot raise, and a saved program has no state whose check()
+// would. So a table that no state owns has its stamp read back before it is used.
+template <typename Entry>
+void require_ours(const Table<Entry>& table, const char* name, cudaStream_t stream) {
+  if (table.rows == nullptr || is_known_table(table.rows)) return;
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture));
+  if (capture != cudaStreamCaptureStatusNone) return;
+  Header header;
+  check(cudaMemcpyAsync(&header, table.rows, sizeof header, cudaMemcpyDeviceToHost, stream));
+  check(cudaStreamSynchronize(stream));
+  PRELAYER_REQUIRE(header.stamp == table.stamp, name, kForeignTable);
 }
 
 struct CudaBackend {
-  static void rotate(const Rotation& rotation, int32_t device_index) {
-    launch_on(device_index, [&rotation](cudaStream_t stream) { return cuda::launch_rotation(rotation, stream); });
-  }
-
-  template <Op op>
-  static void run(const Step& step, int32_t device_index) {
-    launch_on(device_index, [&step](cudaStream_t stream) {
-      cudaError_t error = known_tables.require(step.row_table, "row_table", stream);
-      if (error == cudaSuccess) error = known_tables.require(step.position_table, "position_table", stream);
-      return error == cudaSuccess ? cuda::launch_step<op>(step, stream) : error;
-    });
+  template <typename Work>
+  static void run(const Work& work, int32_t device_index) {
+    int current;
+    std::optional<DeviceGuard> guard;  // it allocates, so only where needed
+    if (cudaGetDevice(&current) != cudaSuccess || current != device_index) guard.emplace(device_index);
+    const cudaStream_t stream = current_stream(device_index);
+    if constexpr (std::is_base_of_v<Step, Work>) {
+      require_ours(work.row_table, "row_table", stream);
+      require_ours(work.position_table, "position_table", stream);
+    }
+    check(cuda::run(work, stream));
   }
 };
 
@@ -57,19 +65,18 @@ struct CudaBackend {
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBackend>(library); }
 
-PRELAYER_EXPORT void prelayer_set_stamp(int64_t stamp) { ext::process_stamp = stamp; }
-
-PRELAYER_EXPORT void prelayer_know_table(const void* address, int64_t num_bytes) {
-  known_tables.set(address, num_bytes != 0);
+PRELAYER_EXPORT void prelayer_start(int64_t stamp, decltype(is_known_table) is_known) {
+  ext::process_stamp = stamp;
+  is_known_table = is_known;
 }
 
 PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::find_direct<CudaBackend>(name); }
 
-}  // namespace prelayer
-
 // Admission calls this through ctypes, with the device current: it is no op, because no graph may hold it.
 // Returns null, or what went wrong.
-PRELAYER_EXPORT const char* prelayer_write(const char* script, int64_t num_bytes, void* stream) {
-  const cudaError_t error = prelayer::cuda::launch_writes(script, num_bytes, static_cast<cudaStream_t>(stream));
+PRELAYER_EXPORT const char* prelayer_write(const char* script, int64_t num_bytes, cudaStream_t stream) {
+  const auto error = cudaError_t(cuda::launch_writes(script, num_bytes, stream));
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
+
+}  // namespace prelayer

@@ -27,26 +27,71 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// Set once, when the module is loaded. Without `describe`, every call takes the dispatcher.
+py::handle tensor_type, parameter_type;
+DLPackDLTensorFromPyObjectNoSync describe = nullptr;
+
+// False unless `object` is a plain tensor whose memory holds its values as they are.
+bool read_tensor(py::handle object, View& view) {
+  const py::handle type = py::type::handle_of(object);
+  if (describe == nullptr || !(type.is(tensor_type) || type.is(parameter_type))) return false;
+  DLTensor t;
+  if (describe(object.ptr(), &t) != 0) {  // sparse, nested, or without memory of its own
+    PyErr_Clear();
+    return false;
+  }
+  const bool on_cpu = t.device.device_type == kDLCPU;
+  const DType dtype = dtype_of(t.dtype);
+  if (!(on_cpu || t.device.device_type == kDLCUDA) || dtype == DType::kOther || t.data == nullptr) return false;
+  // torch negates lazily only the imaginary parts of a conjugate, which never lie side by side.
+  if (t.ndim > 0 && t.strides[t.ndim - 1] != 1 && object.attr("is_neg")().cast<bool>()) return false;
+  char* data = static_cast<char*>(t.data) + t.byte_offset;
+  view = {data, t.shape, t.strides, t.ndim, dtype, on_cpu ? -1 : t.device.device_id};
+  return true;
+}
+
+bool read(PyObject* object, Value& value) {
+  if (PyBool_Check(object)) {
+    value = object == Py_True;
+  } else if (PyFloat_CheckExact(object)) {
+    value = PyFloat_AS_DOUBLE(object);
+  } else if (PyLong_CheckExact(object)) {
+    int overflow;
+    value = int64_t{PyLong_AsLongLongAndOverflow(object, &overflow)};
+    return overflow == 0;
+  } else {
+    return object == Py_None || read_tensor(object, value.emplace<View>());
+  }
+  return true;
+}
+
+// The address, dtype, shape and strides of two plain matrices, or None.
+py::object geometry(py::handle first, py::handle second) {
+  int64_t words[12], *next = words;
+  for (const py::handle tensor : {first, second}) {
+    View v;
+    if (!read_tensor(tensor, v) || v.rank != 2) return py::none();
+    for (const int64_t word : {reinterpret_cast<int64_t>(v.data), static_cast<int64_t>(v.dtype), v.sizes[0], v.sizes[1],
+                               v.strides[0], v.strides[1]}) {
+      *next++ = word;
+    }
+  }
+  return py::bytes(reinterpret_cast<const char*>(words), sizeof words);
+}
+
 class DirectCall {
  public:
-  DirectCall(uintptr_t cpu, uintptr_t cuda, std::vector<size_t> written, py::tuple observers)
+  DirectCall(uintptr_t cpu, uintptr_t cuda, std::vector<size_t> written, py::list observers,
+             py::function increment_version)
       : ops_{reinterpret_cast<DirectOp>(cpu), reinterpret_cast<DirectOp>(cuda)},
         written_(std::move(written)),
-        observers_(std::move(observers)) {
-    const py::module_ torch = py::module_::import("torch");
-    tensor_type_ = torch.attr("Tensor");
-    parameter_type_ = torch.attr("nn").attr("Parameter");
-    increment_version_ = torch.attr("_C").attr("_increment_version");
-    if (!py::hasattr(tensor_type_, "__dlpack_c_exchange_api__")) return;  // every call takes the dispatcher
-    const py::capsule capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
-    const auto* api = capsule.get_pointer<DLPackExchangeAPI>();
-    if (api->header.version.major == DLPACK_MAJOR_VERSION) describe_ = api->dltensor_from_py_object_no_sync;
-  }
+        observers_(std::move(observers)),
+        increment_version_(std::move(increment_version)) {}
 
   // False, with nothing done, if this call is one for the dispatcher.
   bool operator()(const py::tuple& arguments) const {
     const size_t count = arguments.size();
-    if (describe_ == nullptr || count == 0 || count > kMaxArguments) return false;
+    if (count == 0 || count > kMaxArguments) return false;
     for (const py::handle observer : observers_) {
       if (PyObject_IsTrue(checked(PyObject_CallNoArgs(observer.ptr())).ptr())) return false;
     }
@@ -70,53 +115,27 @@ class DirectCall {
   }
 
  private:
-  bool read(PyObject* object, Value& value) const {
-    const py::handle type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (type.is(tensor_type_) || type.is(parameter_type_)) return read_tensor(object, value);
-    if (PyBool_Check(object)) {
-      value = object == Py_True;
-    } else if (PyFloat_CheckExact(object)) {
-      value = PyFloat_AS_DOUBLE(object);
-    } else if (PyLong_CheckExact(object)) {
-      int overflow;
-      value = int64_t{PyLong_AsLongLongAndOverflow(object, &overflow)};
-      return overflow == 0;
-    } else {
-      return object == Py_None;
-    }
-    return true;
-  }
-
-  bool read_tensor(PyObject* object, Value& value) const {
-    DLTensor t;
-    if (describe_(object, &t) != 0) {  // sparse, nested, or without memory of its own
-      PyErr_Clear();
-      return false;
-    }
-    const bool on_cpu = t.device.device_type == kDLCPU;
-    const DType dtype = dtype_of(t.dtype);
-    if (!(on_cpu || t.device.device_type == kDLCUDA) || dtype == DType::kOther || t.data == nullptr) return false;
-    value = View{static_cast<char*>(t.data) + t.byte_offset,
-                 t.shape,
-                 t.strides,
-                 t.ndim,
-                 dtype,
-                 on_cpu ? -1 : t.device.device_id};
-    return true;
-  }
-
   DirectOp ops_[2];
   std::vector<size_t> written_;
-  py::tuple observers_;
-  py::object tensor_type_, parameter_type_, increment_version_;
-  DLPackDLTensorFromPyObjectNoSync describe_ = nullptr;
+  py::list observers_;
+  py::function increment_version_;
 };
 
 }  // namespace
 
 void bind_direct(py::module_& module) {
+  const py::module_ torch = py::module_::import("torch");
+  tensor_type = py::object(torch.attr("Tensor")).release();
+  parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
+  if (const py::object capsule = py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
+      !capsule.is_none()) {
+    const auto* api = py::capsule(capsule).get_pointer<DLPackExchangeAPI>();
+    if (api->header.version.major == DLPACK_MAJOR_VERSION) describe = api->dltensor_from_py_object_no_sync;
+  }
+  module.attr("READS_TENSORS") = describe != nullptr;
+  module.def("geometry", geometry);
   py::class_<DirectCall>(module, "DirectCall")
-      .def(py::init<uintptr_t, uintptr_t, std::vector<size_t>, py::tuple>())
+      .def(py::init<uintptr_t, uintptr_t, std::vector<size_t>, py::list, py::function>())
       .def("run", &DirectCall::operator());
 }
 

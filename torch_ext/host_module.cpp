@@ -119,11 +119,13 @@ void bind_builder(py::module_& module) {
 namespace prelayer::ext {
 void bind_commit(pybind11::module_& module);
 void bind_direct(pybind11::module_& module);
+void bind_faults(pybind11::module_& module);
 }  // namespace prelayer::ext
 
 PYBIND11_MODULE(_host, module) {
   prelayer::ext::bind_commit(module);
   prelayer::ext::bind_direct(module);
+  prelayer::ext::bind_faults(module);
   prelayer::host::bind_spans(module);
   prelayer::host::bind_scans(module);
   prelayer::host::bind_builder(module);

@@ -1,5 +1,4 @@
-// The rotary ops' argument checks, shared by the back ends. A Backend has
-//   static void rotate(const Rotation&, int32_t device_index);
+// The rotary ops' argument checks, shared by the back ends.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -64,7 +63,7 @@ class RotationCall {
 
   template <typename Backend>
   void run() const {
-    if (r.num_batches && r.num_tokens && r.q.num_heads + r.k.num_heads) Backend::rotate(r, q_.device_index);
+    if (r.num_batches && r.num_tokens && r.q.num_heads + r.k.num_heads) Backend::run(r, q_.device_index);
   }
 
  private:

@@ -1,6 +1,4 @@
-// The step ops' argument checks, shared by the back ends. A Backend has
-//   template <Op op> static void run(const Step&, int32_t device_index);
-// Where `Tensor` is a template parameter, it is torch's tensor or the View of a direct call.
+// The step ops' argument checks, shared by the back ends.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -12,7 +10,7 @@
 
 namespace prelayer::ext {
 
-// Each library has its own copy, which python/prelayer/ops/loading.py sets.
+// Each library has its own copy, which python/prelayer/ops/library.py sets.
 inline int64_t process_stamp = -1;
 
 // Keeps the kernels' 32-bit token and column arithmetic clear of overflow.
@@ -101,7 +99,7 @@ void prepare_inputs(Tensor embeds, Tensor positions, Tensor row_table, Tensor po
                     double embed_scale, int64_t vocab_start, int64_t vocab_stop, bool write_rows, bool per_token) {
   const Argument out("embeds", embeds), axes("positions", positions), rows("row_table", row_table),
       spans("position_table", position_table), ids("input_ids", input_ids);
-  Step step;
+  StepOf<Op::kPrepareInputs> step;
   bind_rows(step, out, rows);
   bind_positions(step, axes, out);
   bind_position_table(step, spans, out);
@@ -119,7 +117,7 @@ void prepare_inputs(Tensor embeds, Tensor positions, Tensor row_table, Tensor po
   step.write_rows = write_rows;
   axes.mark_written();
   out.mark_written();
-  Backend::template run<Op::kPrepareInputs>(step, out.device_index);
+  Backend::run(step, out.device_index);
 }
 
 template <typename Backend, typename Tensor>
@@ -127,7 +125,7 @@ void prepare_positions(Tensor positions, Tensor position_table, Tensor idx_mappi
                        Tensor num_computed_tokens, std::optional<Tensor> prefill_lens, int64_t max_num_tokens,
                        bool per_token) {
   const Argument out("positions", positions), spans("position_table", position_table);
-  Step step;
+  StepOf<Op::kPreparePositions> step;
   bind_positions(step, out, spans);
   bind_position_table(step, spans, out);
   PRELAYER_REQUIRE(max_num_tokens >= -1 && max_num_tokens <= out.size(1), "max_num_tokens is ", max_num_tokens,
@@ -137,26 +135,26 @@ void prepare_positions(Tensor positions, Tensor position_table, Tensor idx_mappi
   step.batch = bind_batch(idx_mapping, query_start_loc, num_computed_tokens, n, num_slots, per_token, out);
   if (prefill_lens) step.prefill_lens = bind_per_slot({"prefill_lens", *prefill_lens}, num_slots, out);
   out.mark_written();
-  Backend::template run<Op::kPreparePositions>(step, out.device_index);
+  Backend::run(step, out.device_index);
 }
 
 template <typename Backend, typename Tensor>
 void overlay_embeds(Tensor embeds, Tensor row_table, Tensor idx_mapping, Tensor query_start_loc,
                     Tensor num_computed_tokens, bool per_token) {
   const Argument out("embeds", embeds), rows("row_table", row_table);
-  Step step;
+  StepOf<Op::kOverlayEmbeds> step;
   bind_rows(step, out, rows);
   step.batch =
       bind_batch(idx_mapping, query_start_loc, num_computed_tokens, count_of(out, 0), rows.size(0) - 1, per_token, out);
   out.mark_written();
-  Backend::template run<Op::kOverlayEmbeds>(step, out.device_index);
+  Backend::run(step, out.device_index);
 }
 
 template <typename Backend>
 void prepare_mrope_positions(Tensor positions, Tensor prefill_positions, Tensor prefill_delta, Tensor idx_mapping,
                              Tensor query_start_loc, Tensor prefill_lens, Tensor num_computed_tokens) {
   const Argument out("positions", positions), dense("prefill_positions", prefill_positions);
-  Step step;
+  StepOf<Op::kDensePositions> step;
   bind_positions(step, out, out);
   step.prefill_positions = dense.matrix("[slots * dims, max_model_len]", out);
   PRELAYER_REQUIRE(dense.dtype == DType::kInt32, "prefill_positions must have dtype int32, got ", dense.dtype_name());
@@ -168,7 +166,7 @@ void prepare_mrope_positions(Tensor positions, Tensor prefill_positions, Tensor 
   step.prefill_lens = bind_per_slot({"prefill_lens", prefill_lens}, num_slots, out);
   step.batch = bind_batch(idx_mapping, query_start_loc, num_computed_tokens, count_of(out, 1), num_slots, false, out);
   out.mark_written();
-  Backend::template run<Op::kDensePositions>(step, out.device_index);
+  Backend::run(step, out.device_index);
 }
 
 }  // namespace prelayer::ext

@@ -1,5 +1,5 @@
 // For each token: the sines once, then each head through two small float arrays, one for each member of the pairs.
-#include "rotary.h"
+#include "../rotary.h"
 
 #include <algorithm>
 #include <cmath>
@@ -130,7 +130,7 @@ void widen_norm(const Operand& operand, int head_dim, float* out) {
 
 }  // namespace
 
-void rotate(const Rotation& r) {
+void run(const Rotation& r) {
   Constants constants;
   for (int j = 0; j < r.num_pairs; ++j) {
     constants.frequencies[j] = r.frequency(j);

@@ -1,4 +1,4 @@
-#include "step.h"
+#include "../step.h"
 
 #include <algorithm>
 
@@ -62,7 +62,7 @@ void run_tokens(const Step& step, int32_t begin, int32_t end) {
 }  // namespace
 
 template <Op op>
-void run_step(const Step& step) {
+void run(const StepOf<op>& step) {
   const std::shared_lock lock(tables_mutex());
   validate<op>(step);
   const Batch& batch = step.batch;
@@ -77,9 +77,9 @@ void run_step(const Step& step) {
   });
 }
 
-template void run_step<Op::kPrepareInputs>(const Step&);
-template void run_step<Op::kPreparePositions>(const Step&);
-template void run_step<Op::kOverlayEmbeds>(const Step&);
-template void run_step<Op::kDensePositions>(const Step&);
+template void run(const StepOf<Op::kPrepareInputs>&);
+template void run(const StepOf<Op::kPreparePositions>&);
+template void run(const StepOf<Op::kOverlayEmbeds>&);
+template void run(const StepOf<Op::kDensePositions>&);
 
 }  // namespace prelayer::cpu

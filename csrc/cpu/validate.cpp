@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "../message.h"
-#include "live_tables.h"
-#include "step.h"
+#include "../step.h"
+#include "known_tables.h"
 
 namespace prelayer::cpu {
 namespace {
@@ -28,7 +28,7 @@ void check_table(const Table<Entry>& table, int64_t num_slots, const char* name,
   if (table.rows == nullptr) return;
   const Header header = table.header();
   PRELAYER_REQUIRE(header.stamp == table.stamp, name, kForeignTable);
-  PRELAYER_REQUIRE(matches_live_table(table.rows, (1 + num_slots) * sizeof(Entry)), name,
+  PRELAYER_REQUIRE(matches_known_table(table.rows, (1 + num_slots) * sizeof(Entry)), name,
                    " is a copy of a table whose state has since changed or gone: pass the state's own table");
   PRELAYER_REQUIRE(table.usable(), output, " has ", table.width, " ", dtype_name(table.dtype), " ", unit, ", but ",
                    name, " was made for ", header.width, " ", dtype_name(header.dtype), " ", unit);
@@ -120,13 +120,9 @@ void validate(const Step& step) {
     }
   }
   if (problem.empty()) return;
-  // python/prelayer/state/faults.py reads this list back.
-  const char* separator = "; slots at fault: ";
-  for (const int64_t slot : slots) {
-    problem += message(separator, slot);
-    separator = ", ";
-  }
-  throw std::out_of_range(problem);
+  BadBatch error(problem);
+  error.slots.assign(slots.begin(), slots.end());
+  throw error;
 }
 
 template void validate<Op::kPrepareInputs>(const Step&);

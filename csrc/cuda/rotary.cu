@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "../rotary.h"
 #include "floats.cuh"
-#include "launch.h"
 #include "overlap.cuh"
 
 namespace prelayer::cuda {
@@ -286,7 +286,7 @@ cudaError_t launch(const Rotation& r, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t launch_rotation(const Rotation& rotation, cudaStream_t stream) {
+Error run(const Rotation& rotation, Stream stream) {
   return with_float_type(rotation.dtype, [&]<typename T>(T) { return launch<T>(rotation, stream); });
 }
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "faults.cuh"
-#include "launch.h"
 #include "rows.cuh"
 
 namespace prelayer::cuda {
@@ -73,7 +72,7 @@ cudaError_t launch(uint32_t blocks, const Plan& plan, const Step& step, cudaStre
 }  // namespace
 
 template <Op op>
-cudaError_t launch_step(const Step& step, cudaStream_t stream) {
+Error run(const StepOf<op>& step, Stream stream) {
   Plan plan{};
   plan.first_audit_block = ceil_div(step.batch.num_tokens, kThreads);
   plan.first_row_block = plan.first_audit_block + ceil_div(step.batch.num_reqs + 1, kThreads);
@@ -97,9 +96,9 @@ cudaError_t launch_step(const Step& step, cudaStream_t stream) {
   }
 }
 
-template cudaError_t launch_step<Op::kPrepareInputs>(const Step&, cudaStream_t);
-template cudaError_t launch_step<Op::kPreparePositions>(const Step&, cudaStream_t);
-template cudaError_t launch_step<Op::kOverlayEmbeds>(const Step&, cudaStream_t);
-template cudaError_t launch_step<Op::kDensePositions>(const Step&, cudaStream_t);
+template Error run(const StepOf<Op::kPrepareInputs>&, Stream);
+template Error run(const StepOf<Op::kPreparePositions>&, Stream);
+template Error run(const StepOf<Op::kOverlayEmbeds>&, Stream);
+template Error run(const StepOf<Op::kDensePositions>&, Stream);
 
 }  // namespace prelayer::cuda

@@ -1,6 +1,6 @@
 // Admission's writes ride in a kernel's arguments: they need no staging buffer, and a request's entries
 // change together, between two steps.
-#include "launch.h"
+#include "writes.h"
 
 namespace prelayer::cuda {
 namespace {
@@ -46,7 +46,7 @@ int64_t fitting_bytes(const char* script, int64_t num_bytes) {
 
 }  // namespace
 
-cudaError_t launch_writes(const char* script, int64_t num_bytes, cudaStream_t stream) {
+Error launch_writes(const char* script, int64_t num_bytes, Stream stream) {
   constexpr int kSmall = 380;  // fewer argument bytes launch sooner
   while (num_bytes > 0) {
     const int64_t part = fitting_bytes(script, num_bytes);

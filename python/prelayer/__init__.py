@@ -9,6 +9,7 @@ from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
+from prelayer.ops.faults import BatchError
 from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.families import known_families, register_family
@@ -16,7 +17,6 @@ from prelayer.positions.family import Family
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
 from prelayer.rotary.module import Rotary
-from prelayer.state.faults import BatchError
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState
 from prelayer.state.rope_state import RopeState, SupportsMRoPE, get_rope_state

@@ -10,21 +10,23 @@ import ops.test_bad_input as bad_input
 import pytest
 import rotary.test_rotary as rotary
 import state.test_step_properties as properties
+import state.test_tables as tables
 import torch
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 from prelayer import BatchError, InputState, Rotary
-from prelayer.ops import backend
-from prelayer.ops.triton_ops import OPS, writes
-from prelayer.state.faults import raise_marked
+from prelayer.ops import library
+from prelayer.ops.faults import raise_marked
+from prelayer.ops.triton import OPS, writes
 from prelayer.state.tables import Table
 from support import batch_of, served
 from support.strategies import arranged
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
+pytestmark = pytest.mark.one_way
 CPU = torch.device("cpu")
 
 
@@ -113,13 +115,18 @@ def test_bad_offsets_blame_the_slots_that_the_cpu_blames(starts):
     assert blamed() == expected
 
 
-def test_a_foreign_table_is_not_followed():
+def test_every_op_has_a_kernel(through_triton):
+    assert sorted(OPS) == sorted(library.OPS)
+    through_triton.calls += 1
+
+
+def test_a_foreign_table_is_refused():
+    tables.test_a_foreign_table_is_refused_where_one_of_ours_has_been(CPU)
+
+
+def test_a_table_that_goes_bad_in_place_is_not_followed():
     case = served(CPU)
     case.state.row_table[0, 4] ^= 1
-    backend.KNOWN_TABLES.clear()
-    with pytest.raises(ValueError, match="row_table was not made by a state object of this process"):
-        case.state.prepare(*case.arguments)
-    backend.KNOWN_TABLES.add(case.state.row_table.data_ptr())
     assert not case.state.prepare(*case.arguments)[0].any()
     with pytest.raises(BatchError, match="another process"):
         case.state.check()

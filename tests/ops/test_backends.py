@@ -9,8 +9,10 @@ import sys
 
 import pytest
 import torch
-from prelayer.ops import backend, loading
+from prelayer.ops import backend, library
 from support import ROOT
+
+pytestmark = pytest.mark.one_way
 
 
 def run(*arguments, **environment):
@@ -43,8 +45,8 @@ def test_the_choice(monkeypatch, wanted, machine, name, words):
     machine = {"cuda": "13.0", "hip": None, "built": True, "load": object, "triton": True, **machine}
     monkeypatch.setattr(torch.version, "cuda", machine["cuda"])
     monkeypatch.setattr(torch.version, "hip", machine["hip"])
-    monkeypatch.setattr(loading, "is_built", lambda name: machine["built"])
-    monkeypatch.setattr(loading, "load_cuda", machine["load"])
+    monkeypatch.setattr(library, "is_built", lambda name: machine["built"])
+    monkeypatch.setattr(library, "load_cuda", machine["load"])
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: machine["triton"])
     choice = backend.choose(wanted)
     assert choice.name == name

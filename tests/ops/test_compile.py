@@ -1,22 +1,18 @@
 """opcheck, torch.compile and torch.export."""
 
+import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
-from prelayer import Layout, PromptEmbedsState, RopeState
+from prelayer import BatchError, InputState, Layout, PromptEmbedsState, RopeState
+from prelayer.ops import library
 from support import P_DELTA, P, admit, batch_of, input_batch, new_request, reference_overlay, served
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.compiles
-OPS = [
-    "prepare_inputs",
-    "prepare_positions",
-    "overlay_embeds",
-    "prepare_mrope_positions",
-    "prepare_mrope_positions_cpu",
-]
+OPS = [name for name in library.OPS if not name.startswith("apply_rope")]  # tests/rotary has the others
 
 
 def op_arguments(name, case):
@@ -69,6 +65,28 @@ def test_fakes_catch_bad_shapes_while_tracing():
         torch.compile(torch.ops.prelayer.overlay_embeds, fullgraph=True, backend="eager")(
             embeds, table, mapping, starts[:2], computed
         )
+
+
+@pytest.mark.parametrize("how", ["op", "eager", "aot_eager", "inductor", "export"])
+def test_a_fault_carries_its_slots_out_of_a_graph(how):
+    state = InputState(torch.ones(5, 8), 40, 40)
+
+    class Step(torch.nn.Module):
+        def forward(self, embeds, positions, rows, spans, *batch):
+            if how not in ("op", "export"):
+                return state.prepare(*batch)[0] + 1
+            torch.ops.prelayer.prepare_inputs(embeds, positions, rows, spans, state.embedding_weight, *batch)
+            return embeds + 1
+
+    ids, batch = torch.arange(40) % 2 * 5, batch_of([(slot, 0, 1) for slot in range(40)], "cpu", 40)
+    arguments, step = (state.embeds, state.positions, state.row_table, state.position_table, ids, *batch), Step()
+    if how == "export":
+        step = torch.export.export(step, arguments).module()
+    elif how != "op":
+        step = torch.compile(step, backend=how, fullgraph=True)
+    with pytest.raises(BatchError, match=r"input_ids\[1\] is 5.*slots at fault: 1, 3, .* and 4 more") as caught:
+        step(*arguments)
+    assert caught.value.slots == pickle.loads(pickle.dumps(caught.value)).slots == list(range(1, 40, 2))
 
 
 BATCHES = [[(2, 0, 10), (0, 4, 3)], [(1, 0, 2), (2, 5, 3), (3, 9, 1)], [(0, 0, 4), (1, 0, 4), (2, 0, 4), (3, 0, 4)]]

@@ -3,6 +3,8 @@ import torch
 from prelayer import merge_embeds
 from support import DTYPES, assert_same_bits
 
+pytestmark = pytest.mark.one_way  # it has no direct call
+
 
 def arguments(device, n=7, index=(5, 0, 3), dtype=torch.float32, index_dtype=torch.int64):
     """All three are strided views."""

@@ -21,6 +21,7 @@ from support.occupied import CHANGES, Occupied
 from support.stress import sized
 from torch.overrides import TorchFunctionMode
 
+pytestmark = pytest.mark.one_way
 SOURCE = str(Path(prelayer.__file__).parent)
 
 
@@ -31,7 +32,8 @@ def interrupted(change, number, error=KeyboardInterrupt):
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.startswith(SOURCE):
             return None
-        if event in ("line", "return") and next(passed) == number:
+        returns = event == "return" and frame.f_code.co_name != "<genexpr>"  # whose closing ignores errors
+        if (event == "line" or returns) and next(passed) == number:
             raise error
         return trace
 

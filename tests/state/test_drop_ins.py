@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from prelayer import Layout, PromptEmbedsState, RopeState, SupportsMRoPE, get_rope_state
-from support import P_DELTA, FixedModel, P, admit, batch_of, new_request
+from support import P_DELTA, FixedModel, P, admit, batch_of, input_batch, new_request
 
 MROPE = SimpleNamespace(uses_mrope=True, mrope_num_dims=4)
 
@@ -104,3 +104,30 @@ def test_apply_refuses_a_wrong_buffer(embeds, error, words):
         PromptEmbedsState(4, 8, torch.float32, "cpu").apply(
             SimpleNamespace(num_reqs=1, **batch._asdict()), batch.num_computed_tokens, embeds
         )
+
+
+ROWS = torch.ones(3, 8)
+
+
+@pytest.mark.parametrize(
+    "rows, mask, error, words",
+    [
+        (torch.ones(3, 7), None, ValueError, r"prompt_embeds.*\[3, 7\]"),
+        (torch.ones(3, 16), None, ValueError, r"prompt_embeds.*\[3, 16\]"),
+        (torch.ones(8), None, ValueError, r"prompt_embeds.*\[8\]"),
+        (ROWS.long(), None, TypeError, "prompt_embeds.*int64"),
+        (ROWS.to_sparse(), None, TypeError, "prompt_embeds.*sparse"),
+        (ROWS.to("meta"), None, TypeError, "prompt_embeds.*meta"),
+        (ROWS, [0.5] * 3, TypeError, "prompt_is_token_ids.*float"),
+        *[(ROWS, [False] * n, ValueError, rf"prompt_is_token_ids.*\[3\].*\[{n}\]") for n in (0, 1, 2, 4)],
+    ],
+)
+def test_malformed_embeddings_are_refused_and_change_nothing(device, rows, mask, error, words):
+    state, good = PromptEmbedsState(4, 8, torch.bfloat16, device), torch.randn(8, 3).T
+    state.add_request(1, new_request("good", good))
+    with pytest.raises(error, match=words):
+        state.add_request(1, new_request("bad", rows, mask))
+    batch, embeds = batch_of([(1, 0, 3)], device), torch.zeros(3, 8, dtype=torch.bfloat16, device=device)
+    state.remove_request("bad")
+    state.apply(input_batch(batch), batch.num_computed_tokens, embeds)
+    assert torch.equal(embeds.cpu(), good.bfloat16())

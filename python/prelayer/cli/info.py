@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 from prelayer._version import __version__
-from prelayer.ops import backend
+from prelayer.ops import backend, direct
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
         "device": f"cuda ({torch.cuda.get_device_name()})" if name else f"cpu ({torch.get_num_threads()} threads)",
         "backend": name or "cpu",
         "backend_reason": reason,
+        "eager_calls": "direct" if direct.AVAILABLE and name != "triton" else "through torch's dispatcher",
     }
     if args.json:
         print(json.dumps(facts))

@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.prelayer`."""
 
-from prelayer.ops import backend, loading, merge, rotary, step_fakes
+from prelayer.ops import backend, merge, rotary, step
 
-__all__ = ["backend", "loading", "merge", "rotary", "step_fakes"]
+__all__ = ["backend", "merge", "rotary", "step"]

@@ -5,25 +5,18 @@ import functools
 import importlib.util
 import os
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from prelayer.ops import loading
-
-_OPS = (
-    *("prepare_inputs", "prepare_positions", "overlay_embeds"),
-    *("prepare_mrope_positions", "prepare_mrope_positions_cpu"),
-    *("apply_rope", "apply_rope_", "apply_rope_qkv_"),
-)
+from prelayer.ops import library
 
 
 class Choice(NamedTuple):
     name: str | None  # "cuda", "triton", or None if GPUs cannot be used
     reason: str
-    library: ctypes.CDLL | None = None
+    cuda: ctypes.CDLL | None = None
 
 
 def choose(wanted: str) -> Choice:
@@ -36,11 +29,11 @@ def choose(wanted: str) -> Choice:
         why = "PRELAYER_BACKEND asks for Triton"
     elif torch.version.hip is not None:
         why = "the CUDA library does not run on ROCm"
-    elif not loading.is_built("_ops_cuda.so"):
+    elif not library.is_built("_ops_cuda.so"):
         why = "prelayer was built without its CUDA library, which needs nvcc on PATH"
     else:
         try:
-            return Choice("cuda", "the CUDA library is built and loads", loading.load_cuda())
+            return Choice("cuda", "the CUDA library is built and loads", library.load_cuda())
         except OSError as error:  # a broken install, which a slower back end would hide
             return Choice(
                 None, f"the CUDA library failed to load ({error.__cause__ or error}); try PRELAYER_BACKEND=triton"
@@ -54,7 +47,6 @@ def choose(wanted: str) -> Choice:
 
 _WANTED = os.environ.get("PRELAYER_BACKEND", "")
 CHOICE = choose(_WANTED)
-KNOWN_TABLES: set[int] = set()  # Triton's; the CUDA library keeps its own
 
 
 def require_wanted() -> None:
@@ -70,30 +62,18 @@ def require_gpu() -> None:
 
 def direct_addresses(name: str) -> tuple[int, int]:
     """Of an op's direct entry on the CPU and on a GPU, or 0."""
-    on_gpu = 0 if CHOICE.library is None else CHOICE.library.prelayer_direct(name.encode())
-    return loading.CPU.prelayer_direct(name.encode()), on_gpu
-
-
-def announce(table: torch.Tensor) -> None:
-    """Tells the back end that this table stays valid while the tensor lives. Any other table is examined first."""
-    library = loading.CPU if table.is_cpu else CHOICE.library
-    know = _know_for_triton if library is None else library.prelayer_know_table
-    know(table.data_ptr(), table.nbytes)
-    weakref.finalize(table, know, table.data_ptr(), 0).atexit = False
-
-
-def _know_for_triton(address: int, num_bytes: int) -> None:
-    (KNOWN_TABLES.add if num_bytes else KNOWN_TABLES.discard)(address)
+    on_gpu = 0 if CHOICE.cuda is None else CHOICE.cuda.prelayer_direct(name.encode())
+    return library.CPU.prelayer_direct(name.encode()), on_gpu
 
 
 def writer(script: bytes, stream: torch.cuda.Stream | None) -> Callable[[], None]:
     """What applies admission's writes: on the CPU, or on `stream`, whose device is current. It allocates nothing."""
     if stream is None:
-        return functools.partial(loading.CPU.prelayer_write, script, len(script))
-    if CHOICE.library is None:
+        return functools.partial(library.CPU.prelayer_write, script, len(script))
+    if CHOICE.cuda is None:
         launch: Callable[[], None] = _triton().writer(script, stream)
         return launch
-    return functools.partial(_launch_writes, CHOICE.library, script, stream.cuda_stream)
+    return functools.partial(_launch_writes, CHOICE.cuda, script, stream.cuda_stream)
 
 
 def _launch_writes(cuda: ctypes.CDLL, script: bytes, stream: int) -> None:
@@ -106,14 +86,14 @@ def _triton() -> Any:
     require_gpu()
     if not _WANTED:
         warnings.warn(f"using Triton, as {CHOICE.reason}; set PRELAYER_BACKEND=triton to accept", stacklevel=1)
-    return importlib.import_module("prelayer.ops.triton_ops")
+    return importlib.import_module("prelayer.ops.triton")
 
 
 def _call_triton(name: str, *arguments: Any) -> Any:
     return _triton().OPS[name](*arguments)
 
 
-if CHOICE.library is None:  # with no back end either, a GPU call then says why
+if CHOICE.cuda is None:  # with no back end either, a GPU call then says why
     _kernels = torch.library.Library("prelayer", "IMPL", "CUDA")
-    for _name in _OPS:
+    for _name in library.OPS:
         _kernels.impl(_name, functools.partial(_call_triton, _name))

@@ -10,23 +10,20 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from prelayer import _host
+from prelayer import _host, _torch
 from prelayer.ops import backend
 
-_OBSERVERS = (
-    torch._C._is_torch_function_mode_enabled,
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-    torch._C._autograd._profiler_enabled,
-)
+# A torch that lacks one of the names that they need gets the op at every call. `prelayer info` shows that.
+AVAILABLE = _host.READS_TENSORS and None not in _torch.OBSERVERS
 
 
 def fastest(name: str) -> Callable[..., None]:
     """The in-place op of that name. Pass every argument of its schema, by position."""
-    op = getattr(torch.ops.prelayer, name).default
-    written = [i for i, a in enumerate(op._schema.arguments) if a.is_write and not a.name.endswith("_table")]
-    direct = _host.DirectCall(*backend.direct_addresses(name), written, _OBSERVERS).run
+    op: Callable[..., None] = getattr(torch.ops.prelayer, name).default
+    if not AVAILABLE:
+        return op
+    written = [i for i, argument in _torch.written_arguments(op) if not argument.endswith("_table")]
+    direct = _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
 
     def call(*arguments: Any) -> None:
         if is_dynamo_compiling() or not direct(arguments):

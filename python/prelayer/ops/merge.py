@@ -7,7 +7,7 @@ from torch import Tensor
 
 from prelayer._checks import show
 from prelayer._torch import check_value
-from prelayer.ops import loading  # noqa: F401  (defines the namespace)
+from prelayer.ops import library  # noqa: F401  (defines the namespace)
 from prelayer.ops.fake_checks import check_indices, check_rank
 from prelayer.ops.tangents import refuse_tangents
 

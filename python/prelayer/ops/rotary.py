@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from prelayer._torch import check_value
-from prelayer.ops import loading  # noqa: F401  (defines the ops)
+from prelayer.ops import library  # noqa: F401  (defines the ops)
 from prelayer.ops.fake_checks import check_device
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX
-from prelayer.ops import backend
+from prelayer.ops.library import announce
+from prelayer.ops.tables import POSITION_ENTRY, pack_header, pack_position_entry
 from prelayer.positions.packing import Prompt
 from prelayer.positions.spans import ONE_ROW, Spans, to_word
-from prelayer.positions.table import ENTRY_SIZE, pack_entry, pack_header
 
 _prepare_positions = torch.ops.prelayer.prepare_positions.default
 
@@ -73,7 +73,7 @@ def fill_on_device(out: Tensor, stretches: Stretches) -> None:
         return
     starts = itertools.accumulate(stretches.lengths, initial=0)
     batch = array.array("i", [*range(count), *starts, *stretches.firsts]).tobytes()
-    table_size = (1 + count) * ENTRY_SIZE
+    table_size = (1 + count) * POSITION_ENTRY.size
     size, offsets = table_size + len(batch), {}
     for spans in stretches.spans:
         if spans.words not in offsets:
@@ -82,10 +82,10 @@ def fill_on_device(out: Tensor, stretches: Stretches) -> None:
 
     buffer = torch.empty(size // 4, dtype=torch.int32, device=out.device)
     address = buffer.data_ptr()
-    table = [pack_entry(0, spans, address + offsets[spans.words]) for spans in stretches.spans]
+    table = [pack_position_entry(0, spans, address + offsets[spans.words]) for spans in stretches.spans]
     data = bytearray().join([pack_header(len(out), out.dtype, INT32_MAX), *table, batch, *offsets])
     buffer.copy_(torch.frombuffer(data, dtype=torch.int32))
     sizes = [table_size // 4, count, count + 1, count]
     rows, *ragged, _ = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
-    backend.announce(rows := rows.view(1 + count, -1))
+    announce(rows := rows.view(1 + count, -1))
     _prepare_positions(out, rows, *ragged)

@@ -1,6 +1,5 @@
 """How a request's data reaches the device: all of it or none, and without waiting."""
 
-import struct
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch import Tensor
 from prelayer import _host
 from prelayer._torch import current_stream_handle
 from prelayer.ops import backend
+from prelayer.ops.tables import MAX_LAUNCH_BYTES, WRITE
 from prelayer.state.place import Place
 
-# One launch carries 4000 bytes (csrc/cuda/launch.h): two span lists of this size in all, and their entries.
-_MAX_INLINE_BYTES = 3840
-_WRITE = struct.Struct("=Qi")
+# One launch carries a request: two span lists of this size in all, and their entries.
+_MAX_INLINE_BYTES = MAX_LAUNCH_BYTES - 160
 
 
 class Admission:
@@ -32,7 +31,7 @@ class Admission:
         self._changes: list[tuple[Any, ...]] = []
 
     def write(self, address: int, data: bytes) -> None:
-        self._script.append(_WRITE.pack(address, len(data)) + data)
+        self._script.append(WRITE.pack(address, len(data)) + data)
 
     def hold(self, holder: dict[Any, Any], key: Hashable, value: Any) -> None:
         """Sets holder[key] on commit, which lets go of what was there."""

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from prelayer._checks import MAX_DIMS, bounded, show
+from prelayer._host import geometry
 from prelayer._torch import mark_lasting, outside_graphs
 from prelayer.ops.direct import fastest
+from prelayer.ops.faults import raise_from_op
 from prelayer.positions.layout import Layout
 from prelayer.state.admission import Admission
-from prelayer.state.faults import raise_from_op
 from prelayer.state.place import Place
 from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable, RowTable
@@ -75,7 +76,7 @@ class InputState(HoldsAddresses):
         self.embeds = place.buffer(self.max_num_tokens, self.hidden_size, dtype=self.dtype)
         # The spare column keeps a full batch's view strided like any other, so one graph serves both.
         self.positions = place.buffer(self.num_dims, self.max_num_tokens + 1, dtype=position_dtype)
-        self._views: dict[int, tuple[Tensor, Tensor, torch.Size, torch.Size]] = {}
+        self._views: dict[int, tuple[tuple[Tensor, Tensor], bytes]] = {}
         mark_lasting(embedding_weight)
 
     @outside_graphs
@@ -167,7 +168,7 @@ class InputState(HoldsAddresses):
                 self.write_rows,
                 per_token,
             )
-        except (IndexError, RuntimeError) as error:
+        except RuntimeError as error:
             raise_from_op(
                 error,
                 per_token,
@@ -175,16 +176,15 @@ class InputState(HoldsAddresses):
                 query_start_loc=query_start_loc,
                 num_computed_tokens=num_computed_tokens,
             )
-        if out is not None or n > _MAX_KEPT_VIEW or is_compiling():
+        if out is not None or is_compiling():
             return embeds[:n], positions[:, :n]
-        views = self._views.get(n)
-        if views is None or views[0].shape != views[2] or views[1].shape != views[3]:  # a caller may reshape in place
-            embeds, positions = embeds[:n], positions[:, :n]
-            views = embeds, positions, embeds.shape, positions.shape
-            # Not a tracer's stand-in, nor a square, whose shape would hide a transpose.
-            if type(embeds) is Tensor and (n == 1 or n not in (self.hidden_size, self.num_dims)):
-                self._views[n] = views
-        return views[:2]
+        # Whatever a caller does to a view, such as reshaping it or giving it gradients, must not reach a later step.
+        views, shape = self._views.get(n) or ((embeds, positions), None)
+        if shape is None or geometry(*views) != shape or views[0].requires_grad or views[1].requires_grad:
+            views = embeds[:n].detach(), positions[:, :n].detach()
+            if n <= _MAX_KEPT_VIEW and (shape := geometry(*views)):  # a tracer's stand-in has none
+                self._views[n] = views, shape
+        return views
 
     @outside_graphs
     def check(self) -> None:

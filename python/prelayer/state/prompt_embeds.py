@@ -9,8 +9,8 @@ from torch import Tensor
 from prelayer._checks import bounded, show
 from prelayer._torch import outside_graphs
 from prelayer.ops.direct import fastest
+from prelayer.ops.faults import raise_from_op
 from prelayer.state.admission import Admission
-from prelayer.state.faults import raise_from_op
 from prelayer.state.place import Place
 from prelayer.state.rows import check_rows, checked_dtype, checked_mask, resident, span_of, unmasked_spans
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, RowTable
@@ -88,7 +88,7 @@ class PromptEmbedsState(HoldsAddresses):
             if torch.compiler.is_compiling() or num_reqs != len(slots) or num_reqs + 1 != len(starts):
                 slots, starts = slots[:num_reqs], starts[: num_reqs + 1]
             _overlay_embeds(inputs_embeds, self.row_table, slots, starts, num_computed_tokens, False)
-        except (IndexError, RuntimeError) as error:
+        except RuntimeError as error:
             raise_from_op(error, idx_mapping=slots, query_start_loc=starts, num_computed_tokens=num_computed_tokens)
 
     @outside_graphs

@@ -9,10 +9,10 @@ from torch import Tensor
 from prelayer._checks import MAX_DIMS, bounded, show, whole
 from prelayer._torch import outside_graphs
 from prelayer.ops.direct import fastest
+from prelayer.ops.faults import raise_from_op
 from prelayer.positions.dense import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
 from prelayer.state.admission import Admission
-from prelayer.state.faults import raise_from_op
 from prelayer.state.place import Place
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable
 
@@ -103,7 +103,7 @@ class RopeState(HoldsAddresses):
                 self.max_num_tokens,
                 per_token,
             )
-        except (IndexError, RuntimeError) as error:
+        except RuntimeError as error:
             raise_from_op(
                 error,
                 idx_mapping=idx_mapping,

@@ -1,6 +1,5 @@
-"""The two pointer tables, and the memory that their entries point at. csrc/tables.h has the same layouts."""
+"""The two pointer tables, and the memory that their entries point at."""
 
-import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -10,17 +9,14 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, show, whole
-from prelayer.ops import backend
+from prelayer.ops.faults import raise_marked
+from prelayer.ops.library import announce
+from prelayer.ops.tables import POSITION_ENTRY, ROW_ENTRY, ROW_SPAN, pack_header, pack_position_entry, pack_row_entry
 from prelayer.positions.layout import Layout
-from prelayer.positions.table import DELTA_WORD, ENTRY_SIZE, pack_entry, pack_header
 from prelayer.state.admission import Admission
-from prelayer.state.faults import raise_marked
 from prelayer.state.place import Place
 
 MAX_SIZE = 2**30  # of slots, tokens in a step, or columns
-
-_ROW_SPAN = struct.Struct("=iiQq")
-_ROW_ENTRY = struct.Struct("=8xiiQ")  # faults, later spans, end, their address; the first span follows
 
 
 class RowSpan(NamedTuple):
@@ -60,7 +56,7 @@ class Table(HoldsAddresses):
         admission = Admission(place)
         admission.write(self.tensor.data_ptr(), pack_header(width, dtype, max_model_len))
         admission.commit()
-        backend.announce(self.tensor)
+        announce(self.tensor)
         # A graph may keep the tensor and drop the state, so the tensor keeps what its entries point at.
         weakref.finalize(self.tensor, self._held.clear).atexit = False
 
@@ -85,21 +81,20 @@ class Table(HoldsAddresses):
 
 class RowTable(Table):
     def __init__(self, place: Place, num_slots: int, hidden_size: int, dtype: torch.dtype) -> None:
-        super().__init__(place, num_slots, _ROW_ENTRY.size + _ROW_SPAN.size, hidden_size, dtype, 0)
+        super().__init__(place, num_slots, ROW_ENTRY.size, hidden_size, dtype, 0)
 
     def set(self, admission: Admission, slot: int, spans: Sequence[RowSpan], owners: list[Tensor]) -> None:
         """`spans` ascend without overlap, and lie in the memory of `owners`."""
-        self.set_packed(admission, slot, b"".join([_ROW_SPAN.pack(*span) for span in spans]), owners)
+        self.set_packed(admission, slot, b"".join([ROW_SPAN.pack(*span) for span in spans]), owners)
 
     def set_packed(self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor]) -> None:
         if not spans:
             return self.clear(admission, slot)
-        size, later = _ROW_SPAN.size, 0
-        if len(spans) > size:
-            owners = [*owners, admission.upload(spans[size:])]
+        later = 0
+        if len(spans) > ROW_SPAN.size:
+            owners = [*owners, admission.upload(spans[ROW_SPAN.size :])]
             later = owners[-1].data_ptr()
-        end = _ROW_SPAN.unpack(spans[-size:])[1]
-        self._set(admission, slot, _ROW_ENTRY.pack(len(spans) // size - 1, end, later) + spans[:size], owners)
+        self._set(admission, slot, pack_row_entry(spans, later), owners)
 
 
 class PositionTable(Table):
@@ -107,12 +102,12 @@ class PositionTable(Table):
         self, place: Place, num_slots: int, num_dims: int, fractional: bool, max_model_len: int = INT32_MAX
     ) -> None:
         dtype = torch.float32 if fractional else torch.int64
-        super().__init__(place, num_slots, ENTRY_SIZE, num_dims, dtype, max_model_len)
+        super().__init__(place, num_slots, POSITION_ENTRY.size, num_dims, dtype, max_model_len)
         self._num_dims = num_dims
         self._fractional = fractional
 
     def deltas(self) -> Tensor:
-        return self.tensor[1:, DELTA_WORD]
+        return self.tensor[1:, POSITION_ENTRY.offsets["delta"] // 4]
 
     def layouts(self) -> dict[int, Layout]:
         return {slot: layout for slot, (layout, _) in self._held.items()}
@@ -130,7 +125,7 @@ class PositionTable(Table):
             layout = _as_whole(layout)
         spans = layout._spans
         words = admission.upload(spans.words) if spans.words else None
-        entry = pack_entry(layout.num_tokens, spans, 0 if words is None else words.data_ptr())
+        entry = pack_position_entry(layout.num_tokens, spans, 0 if words is None else words.data_ptr())
         self._set(admission, slot, entry, (layout, words))
 
 

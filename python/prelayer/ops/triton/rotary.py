@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from prelayer.ops.loading import DTYPE_CODES
-from prelayer.ops.triton_ops.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
-from prelayer.ops.triton_ops.rotary_kernel import rotary_kernel
+from prelayer.ops.tables import DTYPE_CODES
+from prelayer.ops.triton.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
+from prelayer.ops.triton.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_PAIRS = 2048

@@ -2,9 +2,9 @@
 
 import triton.language as tl
 
-from prelayer.ops.triton_ops import positions, rows
-from prelayer.ops.triton_ops.batch import BAD_ID, BAD_INDEX, BAD_SLOT, audit, has_slot, is_usable, locate, report
-from prelayer.ops.triton_ops.memory import FLOAT32, INT64, kernel, read_index
+from prelayer.ops.triton import positions, rows
+from prelayer.ops.triton.batch import BAD_ID, BAD_INDEX, BAD_SLOT, audit, has_slot, is_usable, locate, report
+from prelayer.ops.triton.memory import FLOAT32, INT64, kernel, read_index
 
 LANES = tl.constexpr(128)  # tokens, or requests, in a program that copies no rows
 

@@ -7,12 +7,11 @@ A table is (address, bytes in a row).
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton_ops.memory import anywhere, last_at_most, pointer, read32, read64, read_index
+from prelayer.ops.tables import HEADER, Fault
+from prelayer.ops.triton.memory import anywhere, last_at_most, offsets, pointer, read32, read64, read_index
 
-# `Fault` in csrc/tables.h.
-BAD_TABLE, BAD_OFFSETS, BAD_SLOT, BAD_INDEX, BAD_ID, BAD_PREFILL_LEN, OVERFLOW = (
-    tl.constexpr(1 << bit) for bit in range(7)
-)
+BAD_TABLE, BAD_OFFSETS, BAD_SLOT, BAD_INDEX, BAD_ID, BAD_PREFILL_LEN, OVERFLOW = (tl.constexpr(f.value) for f in Fault)
+_WIDTH, _DTYPE, _STAMP, _BAD_SLOT = offsets(HEADER, "width", "dtype", "stamp", "bad_slot")
 
 
 @triton.jit
@@ -49,7 +48,8 @@ def locate(batch: tl.tuple, token: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def is_usable(table: tl.tensor, stamp: tl.tensor, width: tl.tensor, dtype: tl.tensor) -> tl.tensor:
-    return (read64(table + 16, True) == stamp) & (read32(table + 4, True) == width) & (read32(table + 8, True) == dtype)
+    usable = (read64(table + _STAMP, True) == stamp) & (read32(table + _WIDTH, True) == width)
+    return usable & (read32(table + _DTYPE, True) == dtype)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def report(table: tl.tuple, batch: tl.tuple, fault: tl.tensor, slot: tl.tensor) 
         header, bits = table[0] + tl.zeros_like(slot), fault.to(tl.int32)
         tl.atomic_or(pointer(header, tl.int32), bits, fault != 0)
         tl.atomic_or(pointer(header + (1 + slot) * table[1], tl.int32), bits, (fault != 0) & has_slot(batch, slot))
-        tl.atomic_xchg(pointer(header + 24, tl.int64), slot, fault == BAD_SLOT)
+        tl.atomic_xchg(pointer(header + _BAD_SLOT, tl.int64), slot, fault == BAD_SLOT)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton_ops.memory import (
+from prelayer.ops.triton.memory import (
     FLOAT16,
     FLOAT32,
     aligned,

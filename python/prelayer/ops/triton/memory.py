@@ -13,10 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prelayer.ops.loading import DTYPE_CODES
+from prelayer.ops.tables import DTYPE_CODES, Record
 
 FLOAT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 FLOAT32, FLOAT16, BFLOAT16, INT32, INT64 = map(tl.constexpr, DTYPE_CODES.values())
+
+
+def offsets(record: Record, *fields: str) -> list[tl.constexpr]:
+    """A kernel can read a global only if it is a constexpr."""
+    return [tl.constexpr(record.offsets[field]) for field in fields]
 
 
 def kernel(function: Callable[..., None]) -> Any:

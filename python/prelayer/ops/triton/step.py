@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from prelayer.ops.loading import DTYPE_CODES, STAMP
-from prelayer.ops.triton_ops.known_tables import require_ours
-from prelayer.ops.triton_ops.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
-from prelayer.ops.triton_ops.step_kernel import LANES, step_kernel
+from prelayer.ops.library import is_announced
+from prelayer.ops.tables import DTYPE_CODES, STAMP, read_header
+from prelayer.ops.triton.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
+from prelayer.ops.triton.step_kernel import LANES, step_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_BYTES = 8192
@@ -93,13 +93,27 @@ def prepare_mrope_positions(
     _launch(batch, positions.size(1), num_slots, False, axes=_axes(positions, None, prefill_lens), dense=dense)
 
 
+prepare_mrope_positions_cpu = prepare_mrope_positions
+
+
+def _require_ours(name: str, table: Tensor) -> None:
+    """Refuses a table of another process, as torch_ext/cuda.cpp does."""
+    if is_announced(table) or (table.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    if read_header(table)["stamp"] != STAMP:
+        raise ValueError(
+            f"{name} was not made by a state object of this process. A table holds addresses, so it cannot be saved: "
+            "pass a live table to a saved program as an input"
+        )
+
+
 def _typed(tensor: Tensor) -> Part:
     return *strided(tensor), DTYPE_CODES[tensor.dtype]
 
 
 def _axes(positions: Tensor, table: Tensor | None, prefill_lens: Tensor | None) -> Part:
     if table is not None:
-        require_ours("position_table", table)
+        _require_ours("position_table", table)
     lens = (0, 0, 0) if prefill_lens is None else _typed(prefill_lens)
     return *_typed(positions), len(positions), 0 if table is None else table.data_ptr(), *lens
 
@@ -127,7 +141,7 @@ def _launch(
     tile = {"DTYPE": FLOAT_TYPES[torch.float32], "TOKENS": 1, "WIDTH": 1}
     if rows is not None:
         embeds, table, weight = rows
-        require_ours("row_table", table)
+        _require_ours("row_table", table)
         hidden, size = embeds.size(1), embeds.element_size()
         copies = *_typed(embeds), hidden, table.data_ptr(), int(_has_vector_rows(embeds) and _has_vector_rows(weight))
         tokens = _NARROW_TOKENS if hidden * size <= _NARROW_BYTES else 1

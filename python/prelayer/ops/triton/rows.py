@@ -3,26 +3,28 @@
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton_ops.memory import INT32, aligned, anywhere, last_at_most, pointer, read32, read64
+from prelayer.ops.tables import ROW_ENTRY, ROW_SPAN
+from prelayer.ops.triton.memory import INT32, aligned, anywhere, last_at_most, offsets, pointer, read32, read64
 
-ENTRY_BYTES = tl.constexpr(48)
-_SPAN_BYTES = tl.constexpr(24)
+ENTRY_BYTES, _SPAN_BYTES = tl.constexpr(ROW_ENTRY.size), tl.constexpr(ROW_SPAN.size)
+_NUM_LATER, _END, _LATER, _FIRST = offsets(ROW_ENTRY, "num_later", "end", "later", "first")
+_STOP, _DATA, _ROW_STRIDE = offsets(ROW_SPAN, "stop", "data", "row_stride")
 
 
 @triton.jit
 def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The address of the row that a span gives the token at `index`, or 0. An index of -1 reads nothing."""
     entry = table + (1 + slot) * ENTRY_BYTES
-    span = entry + _SPAN_BYTES
-    start, stop = read32(span, index >= 0), read32(span + 4, index >= 0)
-    later = (index >= stop) & (index < read32(entry + 12, index >= 0))
+    span = entry + _FIRST
+    start, stop = read32(span, index >= 0), read32(span + _STOP, index >= 0)
+    later = (index >= stop) & (index < read32(entry + _END, index >= 0))
     if anywhere(later):
-        spans = read64(entry + 16, later)
-        found = last_at_most((spans, _SPAN_BYTES, INT32), read32(entry + 8, later), index)
+        spans = read64(entry + _LATER, later)
+        found = last_at_most((spans, _SPAN_BYTES, INT32), read32(entry + _NUM_LATER, later), index)
         span = tl.where(later, spans + found * _SPAN_BYTES, span)
-        start, stop = read32(span, index >= 0), read32(span + 4, index >= 0)
+        start, stop = read32(span, index >= 0), read32(span + _STOP, index >= 0)
     covered = (index >= start) & (index < stop)
-    return read64(span + 8, covered) + (index - start) * read64(span + 16, covered)
+    return read64(span + _DATA, covered) + (index - start) * read64(span + _ROW_STRIDE, covered)
 
 
 @triton.jit

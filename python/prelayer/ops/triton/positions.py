@@ -7,19 +7,14 @@ Both sources give a plan: on each axis, a token's position is the word at `words
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton_ops.batch import BAD_PREFILL_LEN, OVERFLOW
-from prelayer.ops.triton_ops.memory import (
-    FLOAT32,
-    INT32,
-    INT64,
-    last_at_most,
-    pointer,
-    read32,
-    read64,
-    read_index,
-)
+from prelayer.ops.tables import HEADER, POSITION_ENTRY
+from prelayer.ops.triton.batch import BAD_PREFILL_LEN, OVERFLOW
+from prelayer.ops.triton.memory import FLOAT32, INT32, INT64, last_at_most, offsets, pointer, read32, read64, read_index
 
-ENTRY_BYTES = tl.constexpr(32)
+ENTRY_BYTES = tl.constexpr(POSITION_ENTRY.size)
+(_MAX_MODEL_LEN,) = offsets(HEADER, "max_model_len")
+_NUM_TOKENS, _FRACTIONAL, _NUM_SPANS = offsets(POSITION_ENTRY, "num_tokens", "fractional", "num_spans")
+_END, _DELTA, _WORDS = offsets(POSITION_ENTRY, "end", "delta", "words")
 
 
 @triton.jit
@@ -44,17 +39,17 @@ def plan_spans(
     """The fault and the plan. `prefill_lens`, unless at address 0, makes the spans act as the dense table would."""
     live = index >= 0
     entry = table + (1 + slot) * ENTRY_BYTES
-    end, delta = read32(entry + 16, live), read32(entry + 20, live)
+    end, delta = read32(entry + _END, live), read32(entry + _DELTA, live)
     as_dense = live & (prefill_lens[0] != 0)
     in_prompt = as_dense & (index < read_index(prefill_lens, slot, as_dense))
-    too_long = in_prompt & (index >= read32(table + 12, True))
-    live &= ~(in_prompt & (index >= read32(entry + 4, live)))  # never written, so 0
+    too_long = in_prompt & (index >= read32(table + _MAX_MODEL_LEN, True))
+    live &= ~(in_prompt & (index >= read32(entry + _NUM_TOKENS, live)))  # never written, so 0
     text = live & ((index >= end) | (as_dense & ~in_prompt))
     overflows = text & (dtype == INT32) & (index + delta >= 2**31)
     fault = tl.where(too_long, BAD_PREFILL_LEN, tl.where(overflows, OVERFLOW, 0))
 
     spanned = live & ~text
-    starts, count = read64(entry + 24, spanned), read32(entry + 12, spanned)
+    starts, count = read64(entry + _WORDS, spanned), read32(entry + _NUM_SPANS, spanned)
     i = last_at_most((starts, 4, INT32), count, index)
     span = starts + 4 * (count + i * (1 + num_dims))
     shape = starts + 4 * (count * (2 + num_dims) + read32(span, spanned))
@@ -64,7 +59,7 @@ def plan_spans(
     words = tl.where(spanned, 4 + tl.where(width == 0, shape + 4 * k * num_dims, span), 0)
     steps = tl.where(width == 0, 0, shape + 4)
     base, offset = tl.where(text, delta, 0), tl.where(text, index, 0)
-    return fault, (words, 4, base, offset, steps, k - row * width, row, read32(entry + 8, live))
+    return fault, (words, 4, base, offset, steps, k - row * width, row, read32(entry + _FRACTIONAL, live))
 
 
 @triton.jit

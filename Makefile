@@ -5,13 +5,16 @@ INSTALLED := .venv/.prelayer-installed
 
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZE_TESTS := $(wildcard $(patsubst %,tests/*/test_%.py,bad_input direct fuzz_lists layout merge_embeds positions* \
+SANITIZE_TESTS := $(wildcard $(patsubst %,tests/*/test_%.py,admission bad_input direct fuzz_lists layout merge_embeds positions* \
 	rotary step_properties stress_*))
 
-.PHONY: demo test stress sanitize lint format bench dist check-dist clean
+.PHONY: demo peers test stress sanitize lint format bench dist check-dist clean
 
 demo: $(INSTALLED)
 	$(BIN)/prelayer generate
+
+peers: $(INSTALLED)
+	$(BIN)/python -m benchmarks.peers
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
@@ -40,8 +43,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.peers
+bench: peers
 	$(BIN)/python -m benchmarks
 
 # Without isolation, which would hide torch's headers.

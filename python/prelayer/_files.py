@@ -1,9 +1,7 @@
 """Reads files within limits, and JSON as people save it: UTF-8, 16 or 32, with or without a byte-order mark."""
 
 import json
-import re
 import stat
-import sys
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,16 +11,6 @@ from prelayer._checks import show
 
 MAX_JSON_BYTES = 32 * 2**20
 MAX_DEPTH = 64
-
-# What people write that JSON does not allow, by how the text goes on where the parser stopped.
-_SLIPS = {
-    r"//|/\*|#": "JSON has no comments",
-    r"```": "remove the Markdown fence",
-    r"['\u2018\u2019\u201c\u201d]": "strings take straight double quotes",
-    r"(True|False|None)\b": "write true, false or null",
-    r",\s*[\]}]": "remove the trailing comma",
-    r"\Z": "the text ends too early",
-}
 
 
 def read_bytes(path: Path, limit: int, *, may_wait: bool = False) -> bytes:
@@ -48,48 +36,25 @@ def check_size(size: int, limit: int, source: Path | str) -> None:
 
 def read_text(path: Path, limit: int = MAX_JSON_BYTES, *, may_wait: bool = False) -> str:
     data = read_bytes(path, limit, may_wait=may_wait)
-    encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"{path}, line {line}: not valid {encoding} text; save the file as UTF-8") from None
+        raise ValueError(f"{path}: {error}; save the file as UTF-8") from None
 
 
 def parse_object(text: str, source: str) -> dict[str, Any]:
     """The JSON object in `text`. Errors start with `source`."""
-    text = text.lstrip("\ufeff")  # files joined end to end have a mark at each seam
-    if not text.strip():
-        raise ValueError(f"{source}: empty, expected a JSON object")
-    too_deep = f"{source} is nested more than {MAX_DEPTH} levels deep"
     try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text else ""
-        raise ValueError(
-            f"{source}: not valid JSON ({error.msg} at {line}column {error.colno}){_hint(error)}"
-        ) from None
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    except ValueError:
-        raise ValueError(f"{source}: has a number of over {sys.get_int_max_str_digits()} digits") from None
+        value = json.loads(text.lstrip("\ufeff"))  # files joined end to end have a mark at each seam
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"{source}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{source}: expected a JSON object, got {type(value).__name__}")
-    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-        raise ValueError(too_deep)
     return value
 
 
 def read_object(path: Path, *, may_wait: bool = False) -> dict[str, Any]:
     return parse_object(read_text(path, may_wait=may_wait), str(path))
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if type(item) is dict else item))
-        level = [child for child in children if type(child) in (dict, list)]
-    return bool(level)
 
 
 def without_point(value: Any) -> Any:
@@ -103,10 +68,3 @@ def misspelt(word: str | None, known: Iterable[str]) -> str | None:
         return None
     bare = unicodedata.normalize("NFKC", word).strip().rstrip(".").casefold()
     return next((name for name in known if name.casefold() == bare), None)
-
-
-def _hint(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if before.endswith(",") and rest.startswith(("]", "}")):  # Python before 3.13 stops after a trailing comma
-        rest = "," + rest
-    return next((f"; {hint}" for pattern, hint in _SLIPS.items() if re.match(pattern, rest)), "")

@@ -152,7 +152,7 @@ def test_bad_task_factors(tmp_path, spoil, words):
         ({"num_virtual_tokens": "7"}, "num_virtual_tokens must be a positive whole number, got '7'"),
         ({"num_virtual_tokens": None}, "num_virtual_tokens must be"),
         ({"token_dim": float("nan")}, "token_dim must be"),
-        ({"peft_type": "prompt_tuning "}, "write 'PROMPT_TUNING'"),
+        ({"peft_type": "prompt_tuning "}, "'prompt_tuning '.*only PROMPT_TUNING"),
         ({"peft_type": ["LORA"]}, "peft_type must be one of"),
     ],
     ids=str,

@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from prelayer import Layout, LRUCacheWorkerPromptAdapterManager, block_keys, load_soft_prompt
-from prelayer.adapters import digests
-from support import P
+from support import P, read_cases
 from support.adapters import adapter_rows, manager_of, saved_adapter
 
 ROWS = torch.tensor([[1.0, -2.0], [0.5, 3.0], [4.0, 0.0]])
@@ -39,6 +38,14 @@ def test_stored_keys_stay_valid(device):
     rows = [(2, ROWS.repeat(2, 1).to(device, torch.bfloat16))]
     keys = block_keys(torch.arange(12, device=device), 4, rows, Layout.from_dense(P), b"salt")
     assert keys[-1].hex() == "1d2978e5b24c6a6df6fe243a9702891ad333ad6f4ea7d211a816629bfa6818f2"
+
+
+@pytest.mark.parametrize("case", read_cases("block_keys.jsonl"), ids=lambda case: case["name"])
+def test_keys_that_the_first_release_stored(device, case):
+    rows = [(at, torch.tensor(values).to(device, getattr(torch, dtype))) for at, dtype, values in case["rows"]]
+    layout = case["positions"] and Layout.from_dense(case["positions"])
+    keys = block_keys(case["token_ids"], case["block_size"], rows, layout, case["salt"].encode())
+    assert [key.hex() for key in keys] == case["keys"]
 
 
 # A token is an id or one of two rows, with a position on each of two axes relative to its index.
@@ -85,40 +92,12 @@ def loaded_rows(tmp_path, device):
     return manager.get_rows(3)
 
 
-def test_requests_share_the_blocks_of_an_adapter_that_is_hashed_once(tmp_path, device, monkeypatch):
-    calls, hash_rows = [], digests._hash_rows
-    monkeypatch.setattr(digests, "_hash_rows", lambda rows: (calls.append(len(rows)), hash_rows(rows))[1])
-    with torch.inference_mode():
-        sources = [loaded_rows(tmp_path, device), load_soft_prompt(tmp_path)]
-        keys = [block_keys([0] * 4 + [i, i], 2, [(0, sources[i % 2])]) for i in range(6)]
+def test_requests_share_the_blocks_of_an_adapter_until_its_rows_change(tmp_path, device):
+    sources = [loaded_rows(tmp_path, device), load_soft_prompt(tmp_path)]
+    keys = [block_keys([0] * 4 + [i, i], 2, [(0, sources[i % 2])]) for i in range(6)]
     assert [len(set(block)) for block in zip(*keys, strict=True)] == [1, 1, 6]
-    assert calls == [4, 4]
-
-
-@pytest.mark.parametrize("how", ["in place", "a view", "inference mode", "new data", ".data", "numpy"])
-def test_a_remembered_hash_does_not_go_stale(tmp_path, device, how):
-    if device.type == "cuda" and how in (".data", "numpy"):
-        pytest.skip("on a GPU, only changes that torch counts are seen")
-    rows = loaded_rows(tmp_path, device)
-    before = block_keys([0] * 4, 4, [(0, rows)])
-    {
-        "in place": lambda: rows.add_(1),
-        "a view": lambda: rows.detach()[3, 7:].zero_(),
-        "inference mode": torch.inference_mode()(lambda: rows.add_(1)),
-        "new data": lambda: setattr(rows, "data", rows + 1),
-        ".data": lambda: rows.data.add_(1),
-        "numpy": lambda: rows.numpy().fill(2),
-    }[how]()
-    assert before != block_keys([0] * 4, 4, [(0, rows)]) == block_keys([0] * 4, 4, [(0, rows.cpu().clone())])
-
-
-def test_memory_that_is_reused_is_hashed_again(tmp_path, device):
-    requests = [saved_adapter(tmp_path, i, adapter_rows(i, 4)) for i in range(1, 4)]
-    manager = manager_of(LRUCacheWorkerPromptAdapterManager, 1, device=device)
-    for i, request in list(enumerate(requests, start=1)) * 4:
-        manager.remove_all_adapters()
-        manager.add_adapter(request)
-        assert block_keys([0] * 4, 4, [(0, manager.get_rows(i))]) == block_keys([0] * 4, 4, [(0, adapter_rows(i, 4))])
+    sources[0].data.add_(1)  # which torch does not count as a change
+    assert block_keys([0] * 4, 2, [(0, sources[0])])[0] != keys[0][0]
 
 
 @pytest.mark.parametrize(

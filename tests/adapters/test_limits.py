@@ -78,15 +78,15 @@ def test_nesting(tmp_path, key):
     path.write_text(nested(64, key))
     for config in (path, json.loads(nested(64, key))):
         assert build_layout(load_config(config), [1, 2]).num_dims == 1
-    for depth in (65, 100_000):
+    for depth, words in [(65, "nested more than 64 levels deep"), (100_000, "recursion depth")]:
         path.write_text(nested(depth, key))
-        with pytest.raises(ValueError, match="config.json is nested more than 64 levels deep"):
+        with pytest.raises(ValueError, match=f"config.json.*{words}"):
             load_config(path)
     with pytest.raises(ValueError, match="nested more than 64 levels deep"):
         load_config(json.loads(nested(65, key)))
 
 
-@pytest.mark.parametrize("digits, words", [(42, "n_positions must be at most 1e\\+40"), (5000, "over 4300 digits")])
+@pytest.mark.parametrize("digits, words", [(42, "n_positions must be at most 1e\\+40"), (5000, "json.*4300 digits")])
 def test_a_number_that_is_too_long(tmp_path, digits, words):
     (tmp_path / "config.json").write_text(f'{{"n_positions": {"9" * digits}}}')
     with pytest.raises(ValueError, match=words):
@@ -125,9 +125,9 @@ class Call:
 @pytest.mark.parametrize(
     "content, words",
     [
-        (lambda: Call(bytearray, 2**40), "calls for '.*bytearray'"),
-        (lambda: Call(torch.FloatTensor, 2, 4), "calls for 'torch.FloatTensor'"),  # whatever memory held
-        (lambda: "a" * MIB, "index is over the limit"),
+        (lambda: Call(bytearray, 2**60), "adapter_model.bin.*MemoryError"),
+        (lambda: Call(bytearray, 8), "dense tensors only"),
+        (lambda: Call(torch.FloatTensor, 2, 4), "dense tensors only"),  # whatever memory held
     ],
 )
 def test_a_bin_file_that_asks_for_memory(adapter, zipped, content, words):
@@ -137,6 +137,12 @@ def test_a_bin_file_that_asks_for_memory(adapter, zipped, content, words):
         assert torch.equal(load_soft_prompt(adapter).float(), ROWS)
     torch.save({"prompt_embeddings": content()}, file, _use_new_zipfile_serialization=zipped)
     with pytest.raises(ValueError, match=words):
+        load_soft_prompt(adapter)
+
+
+def test_a_bin_file_whose_index_is_too_long(adapter):
+    torch.save({"prompt_embeddings": "a" * MIB}, adapter / "adapter_model.bin")
+    with pytest.raises(ValueError, match="index of .* over the limit of 1048576"):
         load_soft_prompt(adapter)
 
 

@@ -10,16 +10,15 @@ import sys
 import pytest
 from prelayer import load_config
 from prelayer.cli import main
-from prelayer.cli.terminal import guarded_output
+from prelayer.cli.terminal import text_output
 from safetensors.torch import load_file, save_file
 
 EVIL, SHOWN = "\x1b]0;title\x07\x9b2J", "\\x1b]0;title\\x07\\x9b2J"
 CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 SUBJECT = f"""
-import warnings
+import logging
 def rope(input_ids, image_grid_thw):
-    print({EVIL!r})
-    warnings.warn({EVIL!r})
+    logging.getLogger("subject").warning({EVIL!r})
     raise RuntimeError({EVIL!r})
 """
 
@@ -77,22 +76,19 @@ def test_a_model_that_answers_and_is_named_in_escape_sequences(tmp_path):
     assert not CONTROL.search(done.stdout + done.stderr)
 
 
-def test_only_a_progress_bar_may_move_the_cursor(capsys):
-    with guarded_output():
-        for stream in (sys.stdout, sys.stderr):
-            stream.write("\r50% \x1b[1mof\x1b[0m a\rb\x1b[A\té\ud800\n")
-            stream.write("\x1b[A")
-    assert capsys.readouterr() == (
-        "\\r50% \\x1b[1mof\\x1b[0m a\\rb\\x1b[A\té\\ud800\n\\x1b[A",
-        "\r50% of a\\rb\\x1b[A\té\\ud800\n\x1b[A",
-    )
-
-
 def test_a_terminal_that_lacks_a_character(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    with guarded_output():
+    with text_output():
         print("é", flush=True)
     assert stream.buffer.getvalue() == b"\\xe9\n"
+
+
+def test_a_closed_stream(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["inspect", "missing.json"]) == 1
+    assert capsys.readouterr().out == ""
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main(["info"]) == 0
 
 
 def test_the_log_of_an_application(tmp_path, monkeypatch):

@@ -61,15 +61,15 @@ def test_no_remote_code_is_run(tmp_path):
 @pytest.mark.parametrize(
     "content, words",
     [
-        (b"", "empty"),
+        (b"", "not valid JSON"),
         (b"[]", "JSON object"),
-        (b'{\n"a": 1,\n}', "line [23].*trailing comma"),
-        (b'{\n// note\n"a": 1}', "line 2.*no comments"),
-        (b"```json\n{}\n```", "line 1.*Markdown"),
-        (b"{\n'a': 1}", "line 2.*double quotes"),
-        (b'{\n"a": True}', "line 2.*write true"),
-        (b'{\n"a": 1', "line 2.*ends too early"),
-        (b'\xef\xbb\xbf{\n"\xe9": 1}', "line 2.*UTF-8"),
+        (b'{\n"a": 1,\n}', "line [23]"),
+        (b'{\n// note\n"a": 1}', "line 2"),
+        (b"```json\n{}\n```", "line 1"),
+        (b"{\n'a': 1}", "line 2"),
+        (b'{\n"a": True}', "line 2"),
+        (b'{\n"a": 1', "line 2"),
+        (b'\xef\xbb\xbf{\n"\xe9": 1}', "byte 0xe9.*UTF-8"),
         (b'{"max_seq_length": "5", "do_lower_case": true}', "max_seq_length must be an integer, got '5'"),
     ],
 )
@@ -148,7 +148,7 @@ def test_requests_from_joined_files_and_table_tools(tmp_path):
         ('{"prompt_token_ids": [1, "2"]}', "prompt_token_ids[1] must be an integer, got '2'"),
         ('{"prompt_token_ids": [1.5]}', "prompt_token_ids[0] must be an integer, got 1.5"),
         ('{"messages": [{"role": "User ", "content": "a"}]}', "role 'User '; write 'user'"),
-        ('{"prompt": "a",}', "trailing comma"),
+        ('{"prompt": "a",}', "not valid JSON"),
     ],
 )
 def test_a_mistyped_request_fails_alone(tmp_path, text, words):

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from prelayer._checks import bounded, show, whole
 from prelayer._torch import outside_graphs
-from prelayer.adapters.digests import hash_once
 from prelayer.adapters.model import PromptAdapterModel, check_row_count
 from prelayer.adapters.overlay import Overlay, Placement, input_embedding, place_tokens
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, as_record
@@ -254,7 +253,7 @@ class WorkerPromptAdapterManager:
         with torch.inference_mode(False):
             rows = rows.to(dtype)
             check_finite(rows, f"{path} as {dtype}")
-            return hash_once(Admission(self._place).copy(rows, dtype), rows)
+            return Admission(self._place).copy(rows, dtype)
 
 
 class LRUCacheWorkerPromptAdapterManager(WorkerPromptAdapterManager):

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import INT32_MAX, bounded, show
-from prelayer._files import misspelt, read_bytes, read_object
-from prelayer.adapters.digests import hash_once
+from prelayer._files import read_bytes, read_object
 from prelayer.adapters.folders import AdapterFolder, find_adapter
 from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors, read_torch_weights
 
@@ -83,7 +82,7 @@ def load_soft_prompt(path: str | os.PathLike[str], task_id: int | None = None) -
             raise ValueError(f"{file} holds shape {list(rows.shape)}, but its config says {expected}")
         if saved.task_id is not None:
             rows = _for_task(rows, tensors, saved, file)
-        return hash_once(rows[: saved.num_virtual_tokens].clone())
+        return rows[: saved.num_virtual_tokens].clone()
 
 
 def _checked_kind(kind: Any, source: Path) -> str:
@@ -91,8 +90,6 @@ def _checked_kind(kind: Any, source: Path) -> str:
         raise ValueError(f"{source}: peft_type must be one of {', '.join(_KINDS)}, got {show(kind)}")
     if kind in _KINDS:
         return kind
-    if meant := misspelt(kind, _KINDS):
-        raise ValueError(f"{source} has peft_type {show(kind)}; write {meant!r}")
     why = f" ({_OTHER_KINDS[kind]})" if kind in _OTHER_KINDS else ""
     raise ValueError(
         f"{source} has peft_type {show(kind)}, which is not a soft prompt{why}; only {', '.join(_KINDS)} can be loaded"

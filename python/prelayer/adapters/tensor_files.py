@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -11,7 +13,8 @@ from torch import Tensor
 
 from prelayer._checks import show
 from prelayer._text import shortened
-from prelayer.adapters.archives import MAX_INDEX_BYTES, find_excess
+
+MAX_INDEX_BYTES = 2**20  # of all but the tensors' values
 
 # How torch.save's zip archives, and bare pickles, begin.
 _PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))
@@ -34,24 +37,41 @@ def read_safetensors(data: bytes, source: Path | str) -> dict[str, Tensor]:
 def read_torch_weights(data: bytes, source: Path | str, max_bytes: int) -> dict[str, Tensor]:
     """Dense tensors by name, from what torch.save wrote. No code in the file is run."""
     _refuse_pointer(data, source)
+    stored: set[int] = set()
+
+    def keep(storage: Any, saved_on: str) -> Any:
+        stored.add(storage.data_ptr())
+        return storage
+
     try:
-        excess = find_excess(data, max_bytes)
-        tensors = None if excess else torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        if not (excess := _excess(data, max_bytes)):
+            tensors = torch.load(io.BytesIO(data), map_location=keep, weights_only=True)
     except pickle.UnpicklingError as error:  # whose message advises the unsafe loader
         raise ValueError(f"{source} is damaged, or holds more than tensors: it fails weights_only=True") from error
     except Exception as error:  # a cut-off archive or pickle can raise nearly anything
-        raise ValueError(f"{source} is not a whole torch.save file: {shortened(error)}") from error
+        raise ValueError(f"{source} is not a whole torch.save file: {shortened(repr(error))}") from error
     if excess:
         raise ValueError(f"{source} {excess}")
     if not isinstance(tensors, dict) or not all(isinstance(name, str) for name in tensors):
         raise ValueError(f"{source} must hold tensors by name, got {type(tensors).__name__}")
     for name, tensor in tensors.items():
-        if not _is_dense(tensor):
+        # weights_only lets a file call a tensor type with a size, which gives whatever that memory held.
+        if not _is_dense(tensor) or tensor.untyped_storage().data_ptr() not in stored:
             raise ValueError(f"{source} must hold dense tensors only, but {show(name)} is not one")
     # Many views of one storage, each to be made contiguous.
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > max_bytes:
         raise ValueError(f"{source} unpacks to {size} bytes, over the limit of {max_bytes}")
     return {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+
+
+def _excess(data: bytes, max_bytes: int) -> str | None:
+    """Which limit an archive would pass if it were unpacked. torch's older format is not compressed."""
+    members = zipfile.ZipFile(io.BytesIO(data)).infolist() if data.startswith(_PICKLE_STARTS[0]) else []
+    if (size := sum(member.file_size for member in members)) > max_bytes:
+        return f"unpacks to {size} bytes, over the limit of {max_bytes}"
+    if (size := sum(m.file_size for m in members if m.filename.lower().endswith(".pkl"))) > MAX_INDEX_BYTES:
+        return f"has an index of {size} bytes, over the limit of {MAX_INDEX_BYTES}"
+    return None
 
 
 def _is_dense(tensor: object) -> bool:

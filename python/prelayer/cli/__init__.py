@@ -1,23 +1,18 @@
 """The `prelayer` command. Results go to stdout; progress and errors go to stderr."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
 
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, show
-from prelayer.cli.terminal import describe, guarded_output, note
+from prelayer.cli.terminal import Parser, describe, note, text_output
 from prelayer.ops import backend
 
 
+@text_output()
 def main(argv: Sequence[str] | None = None) -> int:
-    with guarded_output():
-        return _run(argv)
-
-
-def _run(argv: Sequence[str] | None) -> int:
-    parser = argparse.ArgumentParser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
+    parser = Parser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
     parser.add_argument("--version", action="version", version=f"prelayer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (generate, inspect, show, check, info):

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 
+from prelayer._text import printable
 from prelayer.cli import config_argument
 from prelayer.cli.terminal import positive
 from prelayer.testing.differences import search
@@ -35,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
         tried = {"model_type": model_type, "kinds": subject.kinds, "untried": subject.untried}
         print(json.dumps({**tried, "difference": found}))
     elif difference:
-        print(difference)
+        print(printable(str(difference)))
     else:
-        print(f"{model_type}: no difference in {args.prompts} prompts of text, {', '.join(subject.kinds)}")
+        print(printable(f"{model_type}: no difference in {args.prompts} prompts of text, {', '.join(subject.kinds)}"))
         for what in subject.untried:
             print(f"  not tried, for want of an argument: {what}")
     return 1 if difference else 0

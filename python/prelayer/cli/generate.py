@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from prelayer._text import printable
 from prelayer.cli.requests_file import Line, read_requests, token_ids
 from prelayer.cli.terminal import note, positive
 from prelayer.state.place import Place
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(answer))
         else:
-            print(f"[{number}] {line.label}\n" + textwrap.indent(answer.get("text", "(failed)"), "    "))
+            print(printable(f"[{number}] {line.label}\n" + textwrap.indent(answer.get("text", "(failed)"), "    ")))
     return int(any(result.error is not None for result in results))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prelayer._files import parse_object
+from prelayer._text import printable
 from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         options["hf_overrides"] = parse_object(args.hf_overrides, "--hf-overrides")
     config = load_config(args.config, args.sentence_bert_config, **options)
     report = {name: section(config) for name, section in SECTIONS.items()}
-    print(json.dumps(_strict(report)) if args.json else "\n".join(_lines(report)))
+    print(json.dumps(_strict(report)) if args.json else printable("\n".join(_lines(report))))
     if error := report["rotary"].get("error"):  # the rest of the report still holds
         raise ValueError(error)
     return 0

@@ -3,47 +3,41 @@
 import argparse
 import contextlib
 import io
+import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from collections.abc import Iterator
+from typing import NoReturn
 
 from prelayer._checks import INT32_MAX, show
 from prelayer._text import printable, shortened
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# How a progress bar begins a write: back to the start of its line, or only up to it.
-_REDRAW = re.compile(r"\r|(\x1b\[A)+\Z|")
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
-class _Guarded:
-    """A stream through which no control character passes."""
+class _Record(logging.LogRecord):
+    """Other libraries log the names that they find in a model's files. Their own colours are dropped."""
 
-    def __init__(self, stream: TextIO, has_progress: bool) -> None:
-        self._stream, self._has_progress = stream, has_progress
-
-    def write(self, text: str) -> int:
-        safe = printable(text)
-        if self._has_progress and (redraw := _REDRAW.match(text)):
-            safe = redraw.group() + printable(_COLOUR.sub("", text[redraw.end() :]))
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        self._stream.write(safe.encode(encoding, "backslashreplace").decode(encoding))
-        return len(text)
-
-    def writelines(self, lines: Iterable[str]) -> None:
-        self.write("".join(lines))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+    def getMessage(self) -> str:
+        return printable(re.sub(r"\x1b\[[0-9;]*m", "", super().getMessage()))
 
 
 @contextlib.contextmanager
-def guarded_output() -> Iterator[None]:
-    """Covers argparse, warnings and other libraries' logs too, which all quote what they were given."""
-    stdout: Any = _Guarded(sys.stdout or io.StringIO(), has_progress=False)  # None if it was closed
-    stderr: Any = _Guarded(sys.stderr or io.StringIO(), has_progress=True)
-    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
-        yield
+def text_output() -> Iterator[None]:
+    """Within this, any character can be printed, and logs are `printable`. A command sees to what it prints itself."""
+    stdout, stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # None if it was closed
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(errors="backslashreplace")
+    earlier = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_Record)
+    try:
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+            yield
+    finally:
+        logging.setLogRecordFactory(earlier)
 
 
 def note(text: str) -> None:

@@ -35,6 +35,7 @@ increment_version = _find("_C._increment_version", torch.autograd.graph.incremen
 # The handle of a device's current stream, without the cost of a Stream object.
 current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
 check_value = torch._check_value
+GLOBAL_FORWARD_HOOKS = nn.modules.module._global_forward_hooks
 
 
 def outside_graphs(method: _Method) -> _Method:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks
 
+from prelayer._torch import GLOBAL_FORWARD_HOOKS, forward_hooks
 from prelayer.integrations.transformers.classes import with_global
 from prelayer.rotary.module import Rotary
 
@@ -53,9 +53,9 @@ def _others_may_hold_q_or_k(attention: nn.Module, home: str) -> bool:
     for name in ("q_norm", "k_norm") if "q_norm" in modules else ("q_proj", "k_proj"):
         source = modules[name]
         is_stock = type(source) is nn.Linear or type(source).__module__ == home
-        if not is_stock or source._forward_hooks or "forward" in source.__dict__:
+        if not is_stock or forward_hooks(source) or "forward" in source.__dict__:
             return True
-    return bool(_global_forward_hooks)
+    return bool(GLOBAL_FORWARD_HOOKS)
 
 
 def rotary_for(fields: dict[str, Any], embedding: Any, max_model_len: int | None) -> Rotary:

@@ -15,13 +15,12 @@ void commit(const py::list& writers, const py::list& changes) {
   const auto apply = [&] {
     for (const py::handle write : writers) write();
     for (const py::handle item : changes) {
-      const auto change = py::reinterpret_borrow<py::tuple>(item);
-      const py::dict holder = change[0];
-      const bool held = holder.contains(change[1]);
-      if (held) released.push_back(holder[change[1]]);
-      if (change.size() == 3) {
-        holder[change[1]] = change[2];
-      } else if (held && PyDict_DelItem(holder.ptr(), change[1].ptr()) != 0) {
+      PyObject *holder = PyTuple_GET_ITEM(item.ptr(), 0), *key = PyTuple_GET_ITEM(item.ptr(), 1);
+      PyObject* held = PyDict_GetItemWithError(holder, key);
+      if (held) released.push_back(py::reinterpret_borrow<py::object>(held));
+      if (PyErr_Occurred()) throw py::error_already_set();
+      const bool sets = PyTuple_GET_SIZE(item.ptr()) == 3;
+      if (sets ? PyDict_SetItem(holder, key, PyTuple_GET_ITEM(item.ptr(), 2)) : held && PyDict_DelItem(holder, key)) {
         throw py::error_already_set();
       }
     }

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <vector>
 
 #include "direct.h"
@@ -65,18 +66,22 @@ bool read(PyObject* object, Value& value) {
   return true;
 }
 
-// The address, dtype, shape and strides of two plain matrices, or None.
-py::object geometry(py::handle first, py::handle second) {
-  int64_t words[12], *next = words;
-  for (const py::handle tensor : {first, second}) {
+// The address, dtype, shape and strides of a pair of plain matrices that need no gradients, or None. Every small step
+// calls this, so it does without pybind11's dispatch.
+PyObject* geometry(PyObject*, PyObject* pair) try {
+  static const py::handle needs_gradients = PyUnicode_InternFromString("requires_grad");
+  std::array<int64_t, 6> words[2];
+  for (const int i : {0, 1}) {
+    const py::handle tensor = PyTuple_GET_ITEM(pair, i);
     View v;
-    if (!read_tensor(tensor, v) || v.rank != 2) return py::none();
-    for (const int64_t word : {reinterpret_cast<int64_t>(v.data), static_cast<int64_t>(v.dtype), v.sizes[0], v.sizes[1],
-                               v.strides[0], v.strides[1]}) {
-      *next++ = word;
-    }
+    if (!read_tensor(tensor, v) || v.rank != 2 || tensor.attr(needs_gradients).ptr() != Py_False) Py_RETURN_NONE;
+    words[i] = {
+        reinterpret_cast<int64_t>(v.data), int64_t(v.dtype), v.sizes[0], v.sizes[1], v.strides[0], v.strides[1]};
   }
-  return py::bytes(reinterpret_cast<const char*>(words), sizeof words);
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words), sizeof words);
+} catch (py::error_already_set& error) {
+  error.restore();
+  return nullptr;
 }
 
 class DirectCall {
@@ -133,7 +138,8 @@ void bind_direct(py::module_& module) {
     if (api->header.version.major == DLPACK_MAJOR_VERSION) describe = api->dltensor_from_py_object_no_sync;
   }
   module.attr("READS_TENSORS") = describe != nullptr;
-  module.def("geometry", geometry);
+  static PyMethodDef method{"geometry", geometry, METH_O, nullptr};
+  module.attr("geometry") = checked(PyCFunction_New(&method, nullptr));
   py::class_<DirectCall>(module, "DirectCall")
       .def(py::init<uintptr_t, uintptr_t, std::vector<size_t>, py::list, py::function>())
       .def("run", &DirectCall::operator());

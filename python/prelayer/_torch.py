@@ -60,7 +60,7 @@ def may_have_tangents() -> bool:
 
 
 def is_of_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or (tensor._base is not None and isinstance(tensor._base, nn.Parameter))
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -133,7 +133,7 @@ class Overlay(HoldsAddresses):
             if rows is None:
                 self._table.clear(admission, slot)
             else:  # the alias keeps the storage, whatever becomes of the tensor
-                self._table.set(admission, slot, [span_of(rows, 0)], [admission.share(rows.detach())])
+                self._table.set(admission, slot, span_of(rows, 0), [admission.share(rows.detach())])
         stale = max(self._length - length, 0)
         words = array.array("i", [length, *placement.rows, *map(slot_of.__getitem__, placement.ids), *[0] * stale])
         with self._on_stream():

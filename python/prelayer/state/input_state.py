@@ -180,9 +180,9 @@ class InputState(HoldsAddresses):
             return embeds[:n], positions[:, :n]
         # Whatever a caller does to a view, such as reshaping it or giving it gradients, must not reach a later step.
         views, shape = self._views.get(n) or ((embeds, positions), None)
-        if shape is None or geometry(*views) != shape or views[0].requires_grad or views[1].requires_grad:
+        if shape is None or geometry(views) != shape:
             views = embeds[:n].detach(), positions[:, :n].detach()
-            if n <= _MAX_KEPT_VIEW and (shape := geometry(*views)):  # a tracer's stand-in has none
+            if n <= _MAX_KEPT_VIEW and (shape := geometry(views)):  # a tracer's stand-in has none
                 self._views[n] = views, shape
         return views
 
@@ -199,7 +199,7 @@ class InputState(HoldsAddresses):
             private = copy or tensor.untyped_storage() is self.embeds.untyped_storage()
             owners.append(resident(admission, name, tensor, self.device, self.dtype, private))
             spans.append(span_of(owners[-1], offset))
-        self._rows.set(admission, slot, spans, owners)
+        self._rows.set(admission, slot, b"".join(spans), owners)
 
     def _checked_out(self, out: Any) -> tuple[Tensor, Tensor]:
         """What a GPU kernel could only report afterwards. The op checks the rest."""

@@ -100,10 +100,7 @@ class PromptEmbedsState(HoldsAddresses):
         check_rows("prompt_embeds", rows, self.hidden_size)
         mask = None if is_token_ids is None else checked_mask("prompt_is_token_ids", is_token_ids, len(rows))
         rows = resident(admission, "prompt_embeds", rows, self._place.device, self.dtype, copy=False)
-        if mask is None:
-            self._rows.set(admission, slot, [span_of(rows, 0)], [rows])
-        else:
-            self._rows.set_packed(admission, slot, unmasked_spans(rows, mask), [rows])
+        self._rows.set(admission, slot, span_of(rows, 0) if mask is None else unmasked_spans(rows, mask), [rows])
 
     def _forget(self, admission: Admission, slot: int) -> None:
         if slot in self._request_in:

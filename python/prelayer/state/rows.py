@@ -10,8 +10,8 @@ from torch import Tensor
 from prelayer import _host
 from prelayer._checks import INT32_MAX, bounded, raise_if_out_of_memory, show
 from prelayer._torch import is_of_parameter
+from prelayer.ops.tables import ROW_SPAN
 from prelayer.state.admission import Admission
-from prelayer.state.tables import RowSpan
 
 ROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -29,10 +29,10 @@ def check_rows(name: str, rows: Any, hidden_size: int) -> None:
         raise TypeError(f"{name} must have a float dtype, got {rows.dtype}")
     if rows.layout != torch.strided or rows.is_nested or not (rows.is_cpu or rows.is_cuda):
         raise TypeError(f"{name} must be a dense CPU or CUDA tensor, got {rows.layout} on device '{rows.device}'")
-    if rows.dim() != 2 or rows.size(1) != hidden_size:
-        raise ValueError(f"{name} must have shape [n, {hidden_size}], got {list(rows.shape)}")
-    if rows.size(0) > INT32_MAX:
-        raise ValueError(f"{name} must have at most {INT32_MAX} rows, got {rows.size(0)}")
+    if len(shape := rows.shape) != 2 or shape[1] != hidden_size:
+        raise ValueError(f"{name} must have shape [n, {hidden_size}], got {list(shape)}")
+    if shape[0] > INT32_MAX:
+        raise ValueError(f"{name} must have at most {INT32_MAX} rows, got {shape[0]}")
 
 
 def placed_rows(rows: Any, hidden_size: int) -> list[tuple[int, Tensor, str]]:
@@ -48,8 +48,8 @@ def placed_rows(rows: Any, hidden_size: int) -> list[tuple[int, Tensor, str]]:
             raise TypeError(f"{name} must be an (offset, tensor) pair, got {show(item)}")
         offset, tensor = item
         check_rows(name, tensor, hidden_size)
-        offset = bounded(f"the offset of {name}", offset, 0, INT32_MAX - tensor.size(0))
-        if tensor.size(0):
+        offset = bounded(f"the offset of {name}", offset, 0, INT32_MAX - (count := tensor.size(0)))
+        if count:
             placed.append((offset, tensor, name))
     placed.sort(key=lambda item: item[0])
     for (offset, tensor, name), (next_offset, _, next_name) in itertools.pairwise(placed):
@@ -73,8 +73,8 @@ def resident(
     return admission.share(rows.detach())
 
 
-def span_of(rows: Tensor, offset: int) -> RowSpan:
-    return RowSpan(offset, offset + rows.size(0), rows.data_ptr(), rows.stride(0) * rows.element_size())
+def span_of(rows: Tensor, offset: int) -> bytes:
+    return ROW_SPAN.pack(offset, offset + rows.shape[0], rows.data_ptr(), rows.stride()[0] * rows.itemsize)
 
 
 def checked_mask(name: str, mask: Any, num_rows: int) -> Tensor:
@@ -95,5 +95,5 @@ def checked_mask(name: str, mask: Any, num_rows: int) -> Tensor:
 
 def unmasked_spans(rows: Tensor, mask: Tensor) -> bytes:
     """A packed span for each run of rows where the mask is false."""
-    _, count, address, stride = span_of(rows, 0)
+    _, count, address, stride = ROW_SPAN.unpack_from(span_of(rows, 0))
     return _host.unmasked_spans(mask.data_ptr(), count, address, stride)

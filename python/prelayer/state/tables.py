@@ -1,8 +1,7 @@
 """The two pointer tables, and the memory that their entries point at."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,13 +16,6 @@ from prelayer.state.admission import Admission
 from prelayer.state.place import Place
 
 MAX_SIZE = 2**30  # of slots, tokens in a step, or columns
-
-
-class RowSpan(NamedTuple):
-    start: int
-    stop: int
-    address: int
-    row_stride: int  # in bytes
 
 
 class HoldsAddresses:
@@ -83,11 +75,8 @@ class RowTable(Table):
     def __init__(self, place: Place, num_slots: int, hidden_size: int, dtype: torch.dtype) -> None:
         super().__init__(place, num_slots, ROW_ENTRY.size, hidden_size, dtype, 0)
 
-    def set(self, admission: Admission, slot: int, spans: Sequence[RowSpan], owners: list[Tensor]) -> None:
-        """`spans` ascend without overlap, and lie in the memory of `owners`."""
-        self.set_packed(admission, slot, b"".join([ROW_SPAN.pack(*span) for span in spans]), owners)
-
-    def set_packed(self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor]) -> None:
+    def set(self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor]) -> None:
+        """`spans` are packed, ascend without overlap, and lie in the memory of `owners`."""
         if not spans:
             return self.clear(admission, slot)
         later = 0

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import bounded, show, whole
-from prelayer.adapters.digests import hash_once
+from prelayer._torch import outside_graphs
 from prelayer.adapters.model import PromptAdapterModel, check_row_count
 from prelayer.adapters.overlay import Overlay, Placement, input_embedding, place_tokens
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, as_record
 from prelayer.adapters.tensor_files import check_finite
-from prelayer.state.admission import Admission, Place, outside_graphs
+from prelayer.state.admission import Admission
+from prelayer.state.place import Place
 from prelayer.state.rows import ROW_DTYPES, check_rows
 from prelayer.state.tables import MAX_SIZE
 
@@ -252,7 +253,7 @@ class WorkerPromptAdapterManager:
         with torch.inference_mode(False):
             rows = rows.to(dtype)
             check_finite(rows, f"{path} as {dtype}")
-            return hash_once(Admission(self._place).copy(rows, dtype), rows)
+            return Admission(self._place).copy(rows, dtype)
 
 
 class LRUCacheWorkerPromptAdapterManager(WorkerPromptAdapterManager):

@@ -24,7 +24,7 @@ from prelayer.cli.terminal import note
 from prelayer.integrations.transformers.generation.job import Job
 from prelayer.integrations.transformers.generation.loader import Task
 from prelayer.integrations.transformers.generation.requests import Options, Request, Result
-from prelayer.state.admission import Place
+from prelayer.state.place import Place
 
 _OPTIONS = ("max_new_tokens", "max_batch_tokens", "max_cache_tokens", "max_adapters", "compile", "seed")
 

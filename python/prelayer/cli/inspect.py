@@ -11,8 +11,8 @@ from prelayer._files import parse_object
 from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
-from prelayer.config.rotary import RotaryConfig
 from prelayer.config.rules import rules_for
+from prelayer.models.rope import Rope
 from prelayer.rotary.frequencies import scaled_frequencies
 
 _FLAG_KINDS: dict[type, dict[str, Any]] = {
@@ -57,7 +57,7 @@ def _model(config: EngineConfig) -> dict[str, Any]:
 
 def _rotary(config: EngineConfig) -> dict[str, Any]:
     model = config.model_config
-    rotary = RotaryConfig(model.hf_config.as_dict())
+    rotary = Rope(model.hf_config.as_dict())
     facts: dict[str, Any] = {"position_axes": rotary.num_dims}
     if not rotary.is_known:
         return {**facts, "layout": "unknown: the model has no rotary embedding, or not one that prelayer knows"}

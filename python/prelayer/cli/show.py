@@ -12,9 +12,9 @@ from prelayer.cli import config_argument
 from prelayer.cli.terminal import positive
 from prelayer.positions.build import build_layout
 from prelayer.positions.layout import Layout
-from prelayer.positions.model import Model, model_of
-from prelayer.positions.prompts import Part, Writer, kinds_of, with_token_ids
-from prelayer.positions.spans import ONE_ROW, extents
+from prelayer.positions.made_up import Part
+from prelayer.positions.rules import rule_of, with_token_ids
+from prelayer.positions.rules.base import Rule
 
 _MEL_FRAMES_PER_SECOND = 100
 _MAX_TOKENS = 2**24
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.parts:
         raise ValueError("the prompt is empty: give parts such as --text 12 --image 448x448")
     fields = with_token_ids(config_argument.config_of(args.config))
-    model = model_of(fields, False)
+    model = rule_of(fields, False)
     if model is None:
         if any(asked.kind != "text" for asked in args.parts):
             raise ValueError(f"{fields.get('model_type')} has 1-D positions, and so no grid to show: give only --text")
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         parts = [_in_tokens(model, asked) for asked in args.parts]
         _checked_size(sum(part.size + math.prod(part.grid) for part in parts))
-        writer = Writer(model, [parts])
-        layout, names = build_layout(fields, **writer.inputs()), model.rule.axis_names
+        writer = model.made_up([parts])
+        layout, names = build_layout(fields, **writer.inputs()), list(model.axis_names)
         kinds = [kind for _, kind in writer.rows[0]]
-    kinds += ["generated"] * (layout._stop - len(kinds))
+    kinds += ["generated"] * (layout.num_placed - len(kinds))
 
     model_type, spans = fields.get("model_type"), _spans(layout, kinds)
     title = f"{model_type}: {layout.num_tokens} tokens, delta {_number(layout.delta)}"
@@ -109,13 +109,13 @@ def _checked_size(size: int) -> int:
     return size
 
 
-def _in_tokens(model: Model, asked: Asked) -> Part:
+def _in_tokens(model: Rule, asked: Asked) -> Part:
     if asked.kind in ("text", "audio"):
         return Part(asked.kind, round(asked.amount * (_MEL_FRAMES_PER_SECOND if asked.kind == "audio" else 1)))
     # An image to generate has a token for 2 x 2 of the patches of a source image.
     side = model.size("patch_size") * (2 if asked.kind == "target" else model.merge)
     height, width = (max(round(pixels / side), 1) for pixels in (asked.height, asked.width))
-    if asked.kind != "video" or "video" not in kinds_of(model):
+    if asked.kind != "video" or "video" not in model.kinds:
         return Part(asked.kind, grid=(1, height, width))
     name = "temporal_merge_size" if model.family.video == "pooled" else "temporal_patch_size"
     frames = 1 if model.get(name) is None else model.size(name)
@@ -124,20 +124,16 @@ def _in_tokens(model: Model, asked: Asked) -> Part:
 
 
 def _spans(layout: Layout, kinds: list[str]) -> list[dict[str, Any]]:
-    stored = extents(layout._spans, layout.num_dims)
-    if layout._spans.end < len(kinds):
-        stored.append((layout._spans.end, len(kinds), ONE_ROW))
     spans = []
-    for start, stop, width in stored:
+    for start, stop, width in layout.extents():
         low, high = layout.dense(start, stop).aminmax(dim=1)
         count = stop - start
-        is_grid = 0 < width < ONE_ROW and count % width == 0
         spans.append(
             {
                 "start": start,
                 "stop": stop,
                 "kind": "+".join(dict.fromkeys(kinds[start:stop])),
-                "shape": [count // width, width] if is_grid else [count],
+                "shape": [count // width, width] if width and count % width == 0 else [count],
                 "ranges": list(zip(low.tolist(), high.tolist(), strict=True)),
             }
         )

@@ -1,9 +1,7 @@
 """Model configs, in pure Python: one reader, and the corrections that each architecture needs."""
 
-from prelayer.config.fields import HFConfig
 from prelayer.config.loading import load_config
-from prelayer.config.mamba_states import MAMBA_FAMILIES
-from prelayer.config.pages import PageSizes, page_sizes, state_shapes
+from prelayer.config.pages import MAMBA_FAMILIES, PageSizes, page_sizes, state_shapes
 from prelayer.config.reader import read_config
 from prelayer.config.rules import MODELS_CONFIG_MAP, apply_rules
 from prelayer.config.rules.base import VerifyAndUpdateConfig
@@ -33,6 +31,7 @@ from prelayer.config.schema import (
     SchedulerConfig,
     StructuredOutputsConfig,
 )
+from prelayer.models.fields import HFConfig
 
 __all__ = [
     "MAMBA_FAMILIES",

@@ -1,13 +1,12 @@
 """Makes an update all or nothing, and records what it changed."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from prelayer.config.fields import HFConfig
 from prelayer.config.schema import Change, EngineConfig
+from prelayer.models.fields import SCALARS, HFConfig, plain_copy
 
 _BOOKKEEPING = {"inputs", "changes", "warnings", "hf_overrides", "config_updated", "_model"}
 
@@ -15,7 +14,7 @@ _BOOKKEEPING = {"inputs", "changes", "warnings", "hf_overrides", "config_updated
 @contextlib.contextmanager
 def all_or_nothing(config: EngineConfig) -> Iterator[None]:
     """On an error, refills every dict and list in place, so that references into the config stay good."""
-    saved = [(container, container.copy()) for container in _containers(config, set())]
+    saved = [(container, container.copy()) for container in _containers(config)]
     try:
         yield
     except BaseException:
@@ -40,29 +39,32 @@ def recording(config: EngineConfig, rule: str, reason: str) -> Iterator[None]:
             config.changes.append(Change(path, old, new, change.reason, change.rule or rule))
 
 
-def _containers(value: Any, seen: set[int]) -> Iterator[Any]:
+def _contents(value: Any) -> Any:
     if isinstance(value, HFConfig):
-        value = value.as_dict()
-    elif dataclasses.is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict | list) and id(value) not in seen:
-        seen.add(id(value))
-        yield value
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _containers(item, seen)
+        return value.as_dict()
+    return vars(value) if dataclasses.is_dataclass(value) else value
+
+
+def _containers(config: EngineConfig) -> list[Any]:
+    found, waiting = {}, [config]
+    while waiting:
+        if isinstance(value := _contents(waiting.pop()), dict | list) and id(value) not in found:
+            found[id(value)] = value
+            waiting += [x for x in (value.values() if isinstance(value, dict) else value) if type(x) not in SCALARS]
+    return list(found.values())
 
 
 def _values(section: Any, prefix: str = "") -> dict[str, Any]:
     """A copy of every setting, by dotted path."""
     values = {}
-    is_hf = isinstance(section, HFConfig)
-    for name, value in (section if is_hf else vars(section)).items():
-        if is_hf and isinstance(value, dict) and str(name).endswith("_config"):
-            value = section.get_section(name)
-        elif not is_hf and name in _BOOKKEEPING:
+    is_hf = isinstance(section, HFConfig | dict)
+    for name, value in _contents(section).items():
+        if not is_hf and name in _BOOKKEEPING:
             continue
-        if isinstance(value, HFConfig) or dataclasses.is_dataclass(value):
+        if type(value) in SCALARS:
+            values[f"{prefix}{name}"] = value
+        elif _contents(value) is not value or (is_hf and type(value) is dict and str(name).endswith("_config")):
             values.update(_values(value, f"{prefix}{name}."))
         else:
-            values[f"{prefix}{name}"] = copy.deepcopy(value)
+            values[f"{prefix}{name}"] = plain_copy(value)
     return values

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from prelayer.config.fields import HFConfig
 from prelayer.config.schema import ModelConfig
+from prelayer.models.fields import HFConfig
+from prelayer.models.rope import Rope
 
 LIMIT_FIELDS = (
     "max_position_embeddings",
@@ -26,25 +27,23 @@ class Limit(NamedTuple):
 
 def length_limit(model: ModelConfig) -> Limit:
     text = model.hf_text_config
+    with model.hf_config.naming_source():
+        rope = Rope(model.hf_config.as_dict())
+        scaling = HFConfig({} if rope.layer_types else rope.settings(), text.label("rope_scaling."))
     stated = {name: value for name in LIMIT_FIELDS if (value := text.get_int(name))}
+    stated = stated or {name: value for name in LIMIT_FIELDS if (value := rope.model.get(name))}
     if declared := text.get_int("model_max_length", low=0):
         stated = {"model_max_length": declared}
     name = min(stated, key=stated.__getitem__, default="the default of")
     tokens = stated.get(name, _DEFAULT_LIMIT)
     reason = f"{name} {tokens}"
-
-    scaling = text.get_section("rope_scaling")
-    model_type = text.get_str("model_type") or model.hf_config.get_str("model_type") or ""
-    # These three state a length that already includes the factor.
-    if scaling and (kind := scaling.get_str("rope_type")) not in ("longrope", "llama3") and "gemma3" not in model_type:
-        if kind == "yarn":
-            tokens = scaling.need_int("original_max_position_embeddings")
-            reason = f"original_max_position_embeddings {tokens}"
-        if (factor := scaling.get_number("factor") or 1) != 1:
-            tokens, reason = int(tokens * factor), f"{reason} x {kind} factor {factor}"
-            if tokens < 1:
-                raise ValueError(f"{scaling.label('factor')} is {factor}, which leaves no tokens")
-
+    # These two state a length that already includes the factor, as do models whose layers scale differently.
+    if (kind := scaling.get("rope_type")) not in (None, "longrope", "llama3"):
+        trained = kind == "yarn" and scaling.get_int("original_max_position_embeddings")
+        factor = scaling.get_number("factor") or 1
+        if (stretched := int((trained or tokens) * factor)) > tokens or (trained and not stated):
+            start = f"original_max_position_embeddings {trained}" if trained else reason
+            tokens, reason = max(stretched, 1), f"{start} x {kind} factor {factor}"
     if trained := HFConfig(model.encoder_config or {}, "encoder_config.").get_int("max_seq_length"):
         tokens, reason = trained, f"max_seq_length {trained} in sentence_bert_config"
     return Limit(tokens, reason, binding=bool(stated))

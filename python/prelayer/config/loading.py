@@ -1,31 +1,21 @@
 """`load_config`: reads a config, settles its rope fields, dtype and length, then applies the rules."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import show
+from prelayer.config import schema
 from prelayer.config.changes import recording
-from prelayer.config.fields import HFConfig, plain_copy
 from prelayer.config.length import LIMIT_FIELDS, length_limit, resolve_length
-from prelayer.config.mamba_states import MAMBA_FAMILIES
-from prelayer.config.normalize import SIZE_FIELDS, check_common_fields, settle_dtype, warn_if_misspelt
+from prelayer.config.normalize import SIZE_FIELDS, check_common_fields, settle_dtype, settle_rope_fields
 from prelayer.config.options import OPTIONS, checked_options
 from prelayer.config.reader import read_sentence_bert, read_with_source
-from prelayer.config.rope_fields import settle_rope_fields
-from prelayer.config.rotary import ROPE_FIELDS, RotaryConfig
-from prelayer.config.rules import MODELS_CONFIG_MAP, apply_rules
-from prelayer.config.schema import (
-    CacheConfig,
-    EngineConfig,
-    Inputs,
-    ModelConfig,
-    ParallelConfig,
-    PoolerConfig,
-    SchedulerConfig,
-    StructuredOutputsConfig,
-    logger,
-)
+from prelayer.config.rules import apply_rules
+from prelayer.config.schema import EngineConfig, Inputs, ModelConfig, logger
+from prelayer.models.fields import HFConfig, plain_copy
+from prelayer.models.rope import ROPE_FIELDS, Rope
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")
 
@@ -48,12 +38,13 @@ def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -
         fields, source = read_with_source(config)
     sentence_bert, warning = read_sentence_bert(sentence_bert_config, config)
 
-    result = _assemble(Inputs(source, plain_copy(fields, source), sentence_bert, options))
+    result = _assemble(Inputs(source, fields, sentence_bert, options))
     if warning:
         result.warn(warning)
     model = result.model_config
-    with recording(result, "loading", "given in hf_overrides"):
-        _override(model)
+    if model.hf_overrides:
+        with recording(result, "loading", "given in hf_overrides"):
+            _override(model)
     _classify(result)
     check_common_fields(model.hf_text_config)
     with recording(result, "loading", "normalised"):
@@ -61,9 +52,11 @@ def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -
     _warn_of_idle_overrides(result)
     settle_dtype(result)
     model.max_model_len = resolve_length(model, model.original_max_model_len)
-    _warn_of_default_length(result)
+    if not length_limit(model).binding and not Rope(model.hf_config.as_dict()).model.row.recurrent:
+        label = model.hf_text_config.label(LIMIT_FIELDS[0])
+        result.warn(f"{label} is missing, so max_model_len is an unchecked {model.max_model_len}")
     apply_rules(result)
-    for change in result.changes:
+    for change in result.changes if logger.isEnabledFor(logging.INFO) else ():
         logger.info("%s: %s -> %s (%s)", change.field, show(change.old), show(change.new), change.reason)
     return result
 
@@ -76,39 +69,37 @@ def _section(inputs: Inputs, section: str) -> dict[str, Any]:
 def _assemble(inputs: Inputs) -> EngineConfig:
     own = _section(inputs, "model")
     prefix = f"{inputs.source} with hf_overrides: " if own.get("hf_overrides") else f"{inputs.source}: "
+    encoder = inputs.sentence_bert_config or HFConfig({})
+    if counts := encoder.keys() >= {"max_seq_length", "do_lower_case"}:
+        _ = encoder.get_int("max_seq_length"), encoder.get_bool("do_lower_case")  # errors name their file
     model = ModelConfig(
         HFConfig(plain_copy(inputs.fields), prefix),
         original_max_model_len=own.pop("max_model_len", None),
-        encoder_config=_encoder_config(inputs.sentence_bert_config),
+        encoder_config=plain_copy(encoder) if counts else None,
         **own,
     )
     return EngineConfig(
         model,
-        CacheConfig(**_section(inputs, "cache")),
-        SchedulerConfig(model, **_section(inputs, "scheduler")),
-        ParallelConfig(**_section(inputs, "parallel")),
-        StructuredOutputsConfig(**_section(inputs, "structured_outputs")),
+        schema.CacheConfig(**_section(inputs, "cache")),
+        schema.SchedulerConfig(model, **_section(inputs, "scheduler")),
+        schema.ParallelConfig(**_section(inputs, "parallel")),
+        schema.StructuredOutputsConfig(**_section(inputs, "structured_outputs")),
         inputs,
         **_section(inputs, "engine"),
     )
 
 
-def _encoder_config(fields: HFConfig | None) -> dict[str, Any] | None:
-    if fields is None or "max_seq_length" not in fields or "do_lower_case" not in fields:
-        return None
-    fields.get_int("max_seq_length")
-    fields.get_bool("do_lower_case")
-    return copy.deepcopy(fields.as_dict())
-
-
 def _override(model: ModelConfig) -> None:
+    theta = model.hf_config.get("rope_theta")
     if not callable(model.hf_overrides):
         model.hf_config.update(model.hf_overrides)
-        return
-    returned = model.hf_overrides(model.hf_config)
-    if not isinstance(returned, Mapping) and not hasattr(returned, "to_dict"):
+    elif isinstance(returned := model.hf_overrides(model.hf_config), Mapping) or hasattr(returned, "to_dict"):
+        model.hf_config = HFConfig(plain_copy(returned, "hf_overrides"), model.hf_config.label(""))
+    else:
         raise TypeError(f"hf_overrides must return the config to use, got {show(returned)}")
-    model.hf_config = HFConfig(plain_copy(returned, "hf_overrides"), model.hf_config.label(""))
+    if model.hf_config.get("rope_theta") not in (None, theta):  # or the file's inner one would outrank it
+        for section in filter(None, map(model.hf_config.get_section, ROPE_FIELDS[1:])):
+            section.update(dict.fromkeys(section.keys() & {"rope_theta"}, model.hf_config["rope_theta"]))
 
 
 def _warn_of_idle_overrides(config: EngineConfig) -> None:
@@ -123,22 +114,11 @@ def _warn_of_idle_overrides(config: EngineConfig) -> None:
                 config.warn(f"hf_overrides sets {name} at the top level, but the language model's is in text_config")
 
 
-def _warn_of_default_length(config: EngineConfig) -> None:
-    model = config.model_config
-    if not length_limit(model).binding and (family := RotaryConfig(model.hf_config.as_dict()).family):
-        config.warn(
-            f"{model.hf_text_config.label('max_position_embeddings')} is missing, so max_model_len is an unchecked "
-            f"{model.max_model_len}; transformers assumes {family.max_position_embeddings} positions"
-        )
-
-
 def _classify(config: EngineConfig) -> None:
     model = config.model_config
     model.architecture = next(iter(model.hf_config.get_strings("architectures") or ()), None)
-    known = [*MODELS_CONFIG_MAP, *MAMBA_FAMILIES]
-    warn_if_misspelt(config, model.hf_config.label("architectures[0]"), model.architecture, known)
     pooling = _section(config.inputs, "pooler")
     if not (model.architecture or "").endswith(_GENERATIVE):
-        model.pooler_config = PoolerConfig(**pooling)
+        model.pooler_config = schema.PoolerConfig(**pooling)
     elif pooling:
         config.warn(f"{model.architecture} is generative and has no pooler, so it ignores {', '.join(pooling)}")

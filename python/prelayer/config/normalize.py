@@ -1,14 +1,13 @@
 """Fields that config files spell in several ways, brought to the one spelling that the rules read."""
 
-from collections.abc import Iterable
-
 from prelayer._checks import show
-from prelayer._files import misspelt
-from prelayer.config.fields import HFConfig
 from prelayer.config.options import DTYPE_ALIASES, DTYPES
 from prelayer.config.schema import Change, EngineConfig
+from prelayer.models.fields import HFConfig
+from prelayer.models.rope import LAYOUT_FIELDS, ROPE_FIELDS, Rope
+from prelayer.models.table import ROWS, UNKNOWN
 
-_NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "plamo2", "glm4")
+_ROPE_TYPES = ("default", "linear", "dynamic", "ntk", "yarn", "longrope", "llama3", "proportional")
 SIZE_FIELDS = (
     "hidden_size",
     "num_hidden_layers",
@@ -28,20 +27,49 @@ def check_common_fields(text: HFConfig) -> None:
         text.get_number("rope_theta")
 
 
-def warn_if_misspelt(config: EngineConfig, label: str, word: str | None, known: Iterable[str]) -> bool:
-    """An unknown name is no error, so one that is nearly known would otherwise miss its rule unnoticed."""
-    if meant := misspelt(word, known):
-        config.warn(f"{label} is {show(word)}, which is not read as {meant!r}")
-    return bool(meant)
+def settle_rope_fields(config: EngineConfig) -> None:
+    """Gives `rope_theta` and `rope_scaling` the values that count, and checks the number of axes."""
+    model = config.model_config
+    with model.hf_config.naming_source():
+        rope = Rope(model.hf_config.as_dict())
+        _ = rope.num_dims
+    for path, hf in {"model_config.hf_config": model.hf_config, model.text_config_path: model.hf_text_config}.items():
+        _settle_rope(config, rope, hf, path)
+
+
+def _settle_rope(config: EngineConfig, rope: Rope, hf: HFConfig, path: str) -> None:
+    sections = [hf.get_section(name) or HFConfig({}) for name in ROPE_FIELDS[1:]]
+    with hf.naming_source():
+        parameters, scaling = (rope.typed(section) for section in sections)
+    inner = sections[1].get_number("rope_theta") or sections[0].get_number("rope_theta")
+    if inner is not None and (outer := hf.get_number("rope_theta")) != inner:
+        config.set(f"{path}.rope_theta", inner, "taken from the rope parameters")
+        if outer is not None:
+            config.warn(f"{hf.label('rope_theta')} is {outer}, but as in transformers the inner one, {inner}, is used")
+    reason = "rope_type takes its current name"
+    if parameters.get("rope_type", "default") != "default" or "mrope_section" in parameters:
+        if not scaling:
+            scaling, reason = {k: v for k, v in parameters.items() if k != "rope_theta"}, "taken from rope_parameters"
+        elif "rope_type" in scaling and _scaling_only(parameters) not in ({}, _scaling_only(scaling)):
+            config.warn(f"{hf.label('rope_scaling')} is used, and the other scaling in rope_parameters is not")
+    if (kind := scaling.get("rope_type")) is not None:
+        config.set(f"{path}.rope_scaling", {**sections[1], **scaling}, reason)
+        if kind not in _ROPE_TYPES:
+            effect = "; its factor is taken to multiply the length" if "factor" in scaling else ""
+            config.warn(f"{hf.label('rope_scaling.rope_type')} is {show(kind)}, an unknown scaling{effect}")
+
+
+def _scaling_only(source: dict[str, object]) -> dict[str, object]:
+    return {k: v for k, v in source.items() if k not in (*LAYOUT_FIELDS, "type") and v != "default"}
 
 
 def settle_dtype(config: EngineConfig) -> None:
     model = config.model_config
     model_type = model.hf_config.get_str("model_type")
-    warn_if_misspelt(config, model.hf_config.label("model_type"), model_type, _NO_FLOAT16)
+    no_float16 = ROWS.get(model_type or "", UNKNOWN).no_float16
     if model.dtype != "auto":
         model.dtype = DTYPE_ALIASES.get(model.dtype, model.dtype)
-        if model.dtype == "float16" and model_type in _NO_FLOAT16:
+        if model.dtype == "float16" and no_float16:
             raise ValueError(f"dtype is float16, in which {model_type} models overflow; use bfloat16 or float32")
         return
     saved = _saved_dtype(config, model.hf_config) or _saved_dtype(config, model.hf_text_config)
@@ -49,7 +77,7 @@ def settle_dtype(config: EngineConfig) -> None:
     if model.dtype == "float32":
         model.dtype = "bfloat16" if model.pooler_config is None else "float16"
         reason = f"the default precision of a {'generative' if model.pooler_config is None else 'pooling'} model"
-    if model.dtype == "float16" and model_type in _NO_FLOAT16:
+    if model.dtype == "float16" and no_float16:
         model.dtype, reason = "bfloat16", f"{model_type} models overflow in float16"
     if reason:
         config.changes.append(Change("model_config.dtype", saved, model.dtype, reason, "loading"))

@@ -1,13 +1,12 @@
 """The options of `load_config`, which are also the flags of `prelayer inspect`."""
 
-import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from prelayer._checks import bounded, bounded_each, show
-from prelayer.config.fields import plain_copy
+from prelayer.models.fields import plain_copy
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 DTYPES = ("float16", "bfloat16", "float32")
@@ -58,9 +57,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Copies of the values. None asks for the default, and is left out."""
     for name in options:
         if name not in OPTIONS:
-            close = difflib.get_close_matches(name, OPTIONS, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(OPTIONS)}"
-            raise TypeError(f"unknown option {show(name)}; {hint}")
+            raise TypeError(f"unknown option {show(name)}; the options are {', '.join(OPTIONS)}")
     return {name: _checked(name, OPTIONS[name], value) for name, value in options.items() if value is not None}
 
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 
 from prelayer._checks import show
-from prelayer.config.mamba_states import MAMBA_FAMILIES, Family, State
 from prelayer.config.schema import EngineConfig
+from prelayer.models.recurrent import Recurrent, Setup, State
+from prelayer.models.table import ROWS
 
+MAMBA_FAMILIES = {name: row.state for row in ROWS.values() for name in row.architectures if row.state}
 _ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -43,7 +45,13 @@ def is_hybrid(config: EngineConfig) -> bool:
 
 def state_shapes(config: EngineConfig) -> list[State]:
     """The shape and dtype of each recurrent state, the conv state first."""
-    return _family(config).states(config, config.model_config.hf_text_config)
+    model, cache, family = config.model_config, config.cache_config, _family(config)
+    if cache.mamba_cache_dtype == "float32" and not family.float32_cache:
+        raise ValueError(f"mamba_cache_dtype is float32, which {model.architecture} cannot use; expected auto")
+    conv = model.dtype if cache.mamba_cache_dtype == "auto" else cache.mamba_cache_dtype
+    ssm = conv if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
+    setup = Setup(config.parallel_config.tensor_parallel_size, config.num_speculative_tokens, conv, ssm)
+    return family.states(model.hf_text_config, setup)
 
 
 def mamba_page_bytes(config: EngineConfig) -> int:
@@ -60,7 +68,7 @@ def attention_bytes_per_token(config: EngineConfig) -> int:
     return 2 * heads_per_rank * head_size(hf) * _element_bytes(model.dtype if dtype == "auto" else dtype)
 
 
-def _family(config: EngineConfig) -> Family:
+def _family(config: EngineConfig) -> Recurrent:
     name = config.model_config.architecture
     if name is None or name not in MAMBA_FAMILIES:
         raise ValueError(f"architecture is {show(name)}, whose state shapes are unknown; add it to MAMBA_FAMILIES")

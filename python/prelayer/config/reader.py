@@ -9,8 +9,8 @@ from typing import Any
 from prelayer._checks import show
 from prelayer._files import read_object
 from prelayer.config import hub
-from prelayer.config.fields import HFConfig, is_plain, plain_copy
 from prelayer.config.schema import EngineConfig
+from prelayer.models.fields import HFConfig, plain_copy
 
 _SENTENCE_BERT = "sentence_bert_config.json"
 
@@ -18,16 +18,15 @@ _SENTENCE_BERT = "sentence_bert_config.json"
 def read_config(config: Any) -> Mapping[str, Any]:
     """The fields of config.json, from a dict, a transformers config, the file, its folder or a hub id.
 
-    A `load_config` result gives its current fields at no cost. The result may be the caller's own dict: do not
-    change it.
+    A `load_config` result gives its current fields, which are not copied.
     """
     if isinstance(config, EngineConfig):
         return config.model_config.hf_config.as_dict()
-    return read_with_source(config)[0]
+    return config.as_dict() if isinstance(config, HFConfig) else read_with_source(config)[0]
 
 
 def read_with_source(config: Any) -> tuple[Mapping[str, Any], str]:
-    """The fields, and what messages should call them."""
+    """A copy of the fields, and what messages should call them."""
     source = "config"
     if isinstance(config, str | os.PathLike):
         if hub.is_hub_id(config):
@@ -36,11 +35,9 @@ def read_with_source(config: Any) -> tuple[Mapping[str, Any], str]:
             path = _local_file("config", config, "config.json")
             source = str(path)
         config = read_object(path, may_wait=not os.path.isdir(os.path.expanduser(config)))
-    elif isinstance(config, HFConfig):
-        return config.as_dict(), source
     elif not isinstance(config, Mapping) and (isinstance(config, type) or not hasattr(config, "to_dict")):
         raise TypeError(f"config must be a dict, a transformers config, a path or a hub id, got {show(config)}")
-    fields = config if is_plain(config) else plain_copy(config, source)
+    fields = plain_copy(config, source)
     if not isinstance(fields, dict):
         raise TypeError(f"{source} must hold named fields, got {show(fields)}")
     return fields, source

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from prelayer._text import printable
-from prelayer.config.fields import HFConfig, text_section
-from prelayer.config.rotary import RotaryConfig
+from prelayer.models.fields import HFConfig
+from prelayer.models.language import LanguageModel
+from prelayer.models.rope import Rope
 
 logger = logging.getLogger("prelayer.config")
 logger.addHandler(logging.NullHandler())
@@ -53,7 +54,10 @@ class ModelConfig:
 
     @property
     def hf_text_config(self) -> HFConfig:
-        return text_section(self.hf_config)
+        section: Any = self.hf_config
+        for key in self._language().path:
+            section = section.get_section(key)
+        return cast(HFConfig, section)
 
     @property
     def uses_mrope(self) -> bool:
@@ -62,15 +66,16 @@ class ModelConfig:
     @property
     def mrope_num_dims(self) -> int:
         """The number of position axes: 1 without M-RoPE."""
-        return RotaryConfig(self.hf_config.as_dict()).num_dims
+        return Rope(self.hf_config.as_dict()).num_dims
 
     @property
     def text_config_path(self) -> str:
         """The dotted path under which changes to `hf_text_config` are recorded."""
-        if self.hf_text_config is self.hf_config:
-            return "model_config.hf_config"
-        parent = ".thinker_config" if self.hf_config.get("text_config") is None else ""
-        return f"model_config.hf_config{parent}.text_config"
+        return ".".join(["model_config.hf_config", *self._language().path])
+
+    def _language(self) -> LanguageModel:
+        with self.hf_config.naming_source():
+            return LanguageModel(self.hf_config.as_dict())
 
 
 @dataclass

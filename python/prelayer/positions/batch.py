@@ -10,7 +10,7 @@ from torch import Tensor
 from prelayer import _host
 from prelayer._checks import INT32_MAX
 from prelayer.ops import backend
-from prelayer.positions.packing import Prompt
+from prelayer.positions.items import Prompt
 from prelayer.positions.spans import ONE_ROW, Spans, to_word
 from prelayer.positions.table import ENTRY_SIZE, pack_entry, pack_header
 

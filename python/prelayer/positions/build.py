@@ -9,19 +9,19 @@ from torch import Tensor
 
 from prelayer._checks import bounded, show, whole
 from prelayer.ops import backend
-from prelayer.positions.arrays import token_table
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
-from prelayer.positions.finders import find_items
-from prelayer.positions.items import Item, Rule
+from prelayer.positions.inputs.arrays import token_table
+from prelayer.positions.inputs.packing import find_prompts
+from prelayer.positions.inputs.processor import GRID_KEYS, Source
+from prelayer.positions.items import Item, Prompt, Scale
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media, checked_grid, checked_seconds, measured
-from prelayer.positions.model import Model, model_of
-from prelayer.positions.packing import Prompt, find_prompts
-from prelayer.positions.rules import lay_out
-from prelayer.positions.source import GRID_KEYS, Source
+from prelayer.positions.rules import rule_of
+from prelayer.positions.rules.base import Rule
+from prelayer.positions.rules.grid import Grid
 from prelayer.positions.spans import Spans, from_word
 
-_TEXT = Rule("grid", 1)
+_TEXT = Grid, Scale("grid", 1)
 _CPU = torch.device("cpu")
 
 
@@ -34,7 +34,7 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
         input_ids: [n] or [1, n]. Padding, as an `attention_mask` marks it, is left out.
         processor_outputs: Grids, intervals and the like, under the processor's names. Others are ignored.
     """
-    ids = _checked_ids(input_ids)
+    ids = token_table("input_ids", input_ids)
     mask, cu_seqlens = processor_outputs.get("attention_mask"), processor_outputs.get("cu_seqlens")
     prompts = find_prompts(ids, mask, cu_seqlens, processor_outputs)
     if len(ids) != 1 or len(prompts) > 1:
@@ -44,7 +44,7 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
         )
     prompts = prompts or [(0, 0, [])]
     model, (items,) = _read(config, ids, prompts, processor_outputs)
-    return Layout._built(_TEXT if model is None else model.rule, prompts[0][1], items)
+    return Layout._built(*_placer(model), prompts[0][1], items)
 
 
 def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> Layout:
@@ -57,7 +57,7 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
         if isinstance(media, Media | str) or not isinstance(media, Iterable):
             raise TypeError(f"media must be a list of Media, got {show(media)}")
         media = list(media)
-    model = model_of(config, bool(media), plain=True)
+    model = rule_of(config, bool(media), plain=True)
     items = []
     for number, given in enumerate(media):
         if not isinstance(given, Media):
@@ -81,7 +81,7 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
                     f"{first.kind} {first.number} needs {first.length} tokens at offset {first.offset}, but "
                     f"{second.kind} {second.number} starts {second.offset - first.offset} later, at {second.offset}"
                 )
-    return Layout._built(_TEXT if model is None else model.rule, num_tokens, items)
+    return Layout._built(*_placer(model), num_tokens, items)
 
 
 def position_ids(
@@ -103,19 +103,19 @@ def position_ids(
     """
     if not isinstance(index_row, bool):
         raise TypeError(f"index_row must be True or False, got {show(index_row)}")
-    ids = _checked_ids(input_ids)
+    ids = token_table("input_ids", input_ids)
     prompts = find_prompts(ids, attention_mask, cu_seqlens, processor_outputs)
     model, found = _read(config, ids, prompts, processor_outputs)
-    rule = _TEXT if model is None else model.rule
-    spans = [lay_out(rule, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
+    rule, scale = _placer(model)
+    spans = [rule.lay_out(scale, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
 
     device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
     on_gpu = device.type == "cuda" and backend.CHOICE.name is not None
     fill = fill_on_device if on_gpu else fill_on_host
     fractional, (rows, length) = rule.fractional, ids.shape
     dtype = torch.float32 if fractional else torch.int64
-    out = torch.empty(index_row + rule.num_dims, rows * length, dtype=dtype, device=device if on_gpu else _CPU)
-    padding = constant(_padding(model, found), rule.num_dims, fractional)
+    out = torch.empty(index_row + scale.num_dims, rows * length, dtype=dtype, device=device if on_gpu else _CPU)
+    padding = constant(_padding(model, found), scale.num_dims, fractional)
     fill(out[1:] if index_row else out, stretches_of(prompts, spans, padding, rows * length))
     if index_row:
         text = [Spans(fractional, 0, 0, 0, b"")] * len(prompts)
@@ -124,7 +124,7 @@ def position_ids(
     deltas: list[int | float] = [0] * rows
     for (row, _, _), own in zip(prompts, spans, strict=True):
         deltas[row] = from_word(own.delta, fractional)
-    positions = out.view(index_row + rule.num_dims, rows, length).to(device)
+    positions = out.view(index_row + scale.num_dims, rows, length).to(device)
     return positions, torch.tensor(deltas, dtype=dtype, device=device).view(rows, 1)
 
 
@@ -136,21 +136,23 @@ def sequence_boundaries(attention_mask: Any) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
 
 
-def _checked_ids(input_ids: Any) -> Tensor:
-    if input_ids is None:
-        raise TypeError("input_ids is None; place_media gives the positions of a prompt that has no token ids")
-    return token_table("input_ids", input_ids)
+def _placer(model: Rule | None) -> tuple[type[Rule], Scale]:
+    return _TEXT if model is None else (type(model), model.scale)
 
 
 def _read(
     config: Any, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]
-) -> tuple[Model | None, list[list[Item]]]:
+) -> tuple[Rule | None, list[list[Item]]]:
     has_media = any(outputs.get(name) is not None for name in GRID_KEYS)
-    model = model_of(config, has_media, outputs.get("downsample_mode"))
-    return model, [[] for _ in prompts] if model is None else find_items(Source(model, ids, outputs), prompts)
+    model = rule_of(config, has_media, outputs.get("downsample_mode"))
+    if model is None:
+        return None, [[] for _ in prompts]
+    found = model.find_all(source := Source(model, ids, outputs), prompts)
+    source.finish()
+    return model, found
 
 
-def _check_fit(model: Model, item: Item, num_tokens: int, num_rows: Any) -> None:
+def _check_fit(model: Rule, item: Item, num_tokens: int, num_rows: Any) -> None:
     if item.frames > 1 and item.kind == "video" and model.family.video in ("frames", "image_frames"):
         raise ValueError(
             f"video {item.number} has {item.frames} frames, but {model.model_type} puts text between frames: give "
@@ -168,7 +170,7 @@ def _check_fit(model: Model, item: Item, num_tokens: int, num_rows: Any) -> None
         )
 
 
-def _padding(model: Model | None, found: list[list[Item]]) -> int:
+def _padding(model: Rule | None, found: list[list[Item]]) -> int:
     """As transformers has it, whose Omni models pad with 1 in a batch that has no grid."""
     if model is None:
         return 0

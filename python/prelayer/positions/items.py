@@ -2,24 +2,17 @@
 
 from typing import NamedTuple
 
+Pieces = list[tuple[int, int]]  # (start, stop) of a prompt's stretches of tokens in the flattened batch
+Prompt = tuple[int, int, Pieces]  # row, number of tokens, pieces
 
-class Rule(NamedTuple):
-    """Pickles hold these fields in this order."""
 
-    name: str
+class Scale(NamedTuple):
+    """All that a placer knows of the config. Pickles hold these fields in this order."""
+
+    name: str  # of the rule, or of a variant of it
     num_dims: int
     rate: float = 1.0  # positions in a second
     chunk: int = 0  # positions after which video and its sound take turns
-
-    @property
-    def fractional(self) -> bool:
-        return self.name == "audio_merged"
-
-    @property
-    def axis_names(self) -> list[str]:
-        if self.name == "indexed":
-            return ["index"] * (self.num_dims - 3) + ["column", "row", "image"]
-        return {1: ["position"], 2: ["row", "column"], 3: ["time", "height", "width"]}[self.num_dims]
 
 
 class Item(NamedTuple):

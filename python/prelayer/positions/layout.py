@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,13 +10,14 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, MAX_DIMS, bounded, show
-from prelayer.positions.dense import checked_delta, checked_positions
-from prelayer.positions.items import Item, Rule
+from prelayer.positions.inputs.positions import checked_delta, checked_positions
+from prelayer.positions.items import Item, Scale
 from prelayer.positions.pickles import checked_recipe, checked_spans, refuse
-from prelayer.positions.rules import UNSHIFTABLE, lay_out
-from prelayer.positions.spans import Spans, compress, expand, from_word
+from prelayer.positions.rules import RULES
+from prelayer.positions.rules.base import Rule
+from prelayer.positions.spans import Spans, compress, expand, extents, from_word
 
-Recipe = tuple[Rule, tuple[Item, ...]]
+Recipe = tuple[Scale, tuple[Item, ...]]
 
 _TEXT = Spans(False, 0, 0, 0, b"")
 _COMPARED_AT_ONCE = 2**16
@@ -53,9 +53,9 @@ class Layout:
         return layout
 
     @classmethod
-    def _built(cls, rule: Rule, num_tokens: int, items: Sequence[Item]) -> Layout:
-        recipe = (rule, tuple(items)) if rule.name in UNSHIFTABLE else None
-        return cls._of(rule.num_dims, num_tokens, lay_out(rule, num_tokens, items), recipe)
+    def _built(cls, rule: type[Rule], scale: Scale, num_tokens: int, items: list[Item]) -> Layout:
+        recipe = None if rule.shifts else (scale, tuple(items))
+        return cls._of(scale.num_dims, num_tokens, rule.lay_out(scale, num_tokens, items), recipe)
 
     @classmethod
     def text(cls, num_tokens: int, num_dims: int = 3) -> Layout:
@@ -92,14 +92,14 @@ class Layout:
 
         A layout from `from_dense` or `truncated` has no family to ask, so every axis moves by `num_tokens`.
         """
-        spans, stop = self._spans, self._stop
+        spans, stop = self._spans, self.num_placed
         count = bounded("num_tokens", num_tokens, 0, INT32_MAX - stop)
         if count == 0:
             return self
         if self._recipe is not None:
-            rule, items = self._recipe
+            scale, items = self._recipe
             moved = [item._replace(offset=item.offset + count) for item in items]
-            return Layout._built(rule, self.num_tokens + count, moved)
+            return Layout._built(RULES[scale.name], scale, self.num_tokens + count, moved)
         if spans.fractional:  # each sum is rounded by itself, so the spans may fall differently
             text = torch.arange(count, dtype=self.dtype, device="cpu").expand(self.num_dims, count)
             dense = checked_positions(torch.cat([text, self.dense(0, stop) + count], dim=1))
@@ -112,13 +112,25 @@ class Layout:
         """Fractional positions cut to whole ones."""
         if not self._spans.fractional:
             return self
-        spans = _host.truncate(self._spans, self.num_dims, self._stop, math.floor(self.delta))
+        spans = _host.truncate(self._spans, self.num_dims, self.num_placed, math.floor(self.delta))
         return Layout._of(self.num_dims, self.num_tokens, Spans(*spans))
 
     @property
-    def _stop(self) -> int:
-        """The end of the prompt or, if they reach further, of the spans."""
+    def num_placed(self) -> int:
+        """Tokens that the delta does not describe: the prompt's, and those of any grids yet to be generated."""
         return max(self.num_tokens, self._spans.end)
+
+    def first_fraction(self) -> float | None:
+        """The first position that is no whole number."""
+        return _host.first_fraction(self._spans, self.num_dims, self.num_placed + 1) if self._spans.fractional else None
+
+    def extents(self) -> list[tuple[int, int, int | None]]:
+        """(start, stop, width) of each span up to `num_placed`. Only a grid has a width."""
+        return extents(self._spans, self.num_dims, self.num_placed)
+
+    def encoded(self) -> Spans:
+        """What a table's entry holds. The encoding is private to prelayer."""
+        return self._spans
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -154,8 +166,8 @@ class Layout:
         fields = self.num_dims, self.num_tokens, self.delta, tuple(self._spans)
         if self._recipe is None:
             return _unpickle, (1, *fields)
-        rule, items = self._recipe
-        return _unpickle, (2, *fields, tuple(rule), tuple(map(tuple, items)))
+        scale, items = self._recipe
+        return _unpickle, (2, *fields, tuple(scale), tuple(map(tuple, items)))
 
 
 def _unpickle(version: int, *fields: Any) -> Layout:
@@ -171,11 +183,11 @@ def _unpickle(version: int, *fields: Any) -> Layout:
     spans = checked_spans(*fields[:4])
     if version == 1:
         return Layout._of(num_dims, num_tokens, spans)
-    rule, items = checked_recipe(fields[4], fields[5], num_dims, num_tokens)
+    scale, items = checked_recipe(fields[4], fields[5], num_dims, num_tokens)
     try:
-        layout = Layout._built(rule, num_tokens, items)
+        layout = Layout._built(RULES[scale.name], scale, num_tokens, items)
     except ValueError as error:
         refuse(str(error))
     if layout != Layout._of(num_dims, num_tokens, spans):
-        refuse(f"its media and its rule, {rule.name!r}, do not fit its spans")
+        refuse(f"its media and its rule, {scale.name!r}, do not fit its spans")
     return layout

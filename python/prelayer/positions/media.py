@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from prelayer._checks import INT32_MAX, show, whole
-from prelayer.positions.arrays import plain
+from prelayer.positions.inputs.arrays import plain
+from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.items import Item
-from prelayer.positions.model import Model
 
 
 class Media(NamedTuple):
@@ -47,7 +47,9 @@ def checked_seconds(kind: str, number: int, seconds: Any) -> float:
     return float(seconds)
 
 
-def measured(model: Model, kind: str, number: int, offset: int, grid: tuple[int, int, int], seconds: float) -> Item:
+def measured(
+    model: MediaConfig, kind: str, number: int, offset: int, grid: tuple[int, int, int], seconds: float
+) -> Item:
     family, merge = model.family, model.merge
     t, h, w = grid
     if h % merge or w % merge:

@@ -5,9 +5,11 @@ from typing import Any, NoReturn
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, INT32_MIN, MAX_DIMS, show
-from prelayer.positions.items import Item, Rule
-from prelayer.positions.rules import UNSHIFTABLE
+from prelayer.positions.items import Item, Scale
+from prelayer.positions.rules import RULES
 from prelayer.positions.spans import Spans, from_word
+
+_REBUILT = [name for name, rule in RULES.items() if not rule.shifts]
 
 
 def refuse(problem: str) -> NoReturn:
@@ -35,17 +37,17 @@ def checked_spans(num_dims: Any, num_tokens: Any, delta: Any, encoded: Any) -> S
     return spans
 
 
-def checked_recipe(rule: Any, items: Any, num_dims: int, num_tokens: int) -> tuple[Rule, tuple[Item, ...]]:
+def checked_recipe(rule: Any, items: Any, num_dims: int, num_tokens: int) -> tuple[Scale, list[Item]]:
     """Sound enough to build from."""
-    if not _has_types(rule, str, int, float, int) or rule[0] not in UNSHIFTABLE or rule[1] != num_dims:
+    if not _has_types(rule, str, int, float, int) or rule[0] not in _REBUILT or rule[1] != num_dims:
         refuse(f"its rule, {show(rule)}, and its spans do not fit")
     if type(items) is not tuple or not all(_has_types(item, str, *[int] * 5, float, int, int) for item in items):
         refuse(f"its media are {show(items)}")
-    items = tuple(Item(*item) for item in items)
+    items = [Item(*item) for item in items]
     edges = [0, *(edge for item in items for edge in (item.offset, item.stop)), num_tokens]
     if edges != sorted(edges) or not all(map(_is_sound, items)):
         refuse(f"its media, {show(items)}, and its {num_tokens} tokens do not fit")
-    return Rule(*rule), items
+    return Scale(*rule), items
 
 
 def _is_sound(item: Item) -> bool:

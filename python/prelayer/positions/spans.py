@@ -44,10 +44,9 @@ def expand(spans: Spans, num_dims: int, start: int, stop: int) -> Tensor:
     return dense
 
 
-def extents(spans: Spans, num_dims: int) -> list[tuple[int, int, int]]:
-    """(start, stop, width) of each stored span. A raw span has width 0."""
+def extents(spans: Spans, num_dims: int, num_tokens: int) -> list[tuple[int, int, int | None]]:
     words, count = array.array("i", spans.words), spans.num_spans
     pool = count * (2 + num_dims)
     widths = [words[pool + shape] for shape in words[count : pool : 1 + num_dims]]
-    edges = itertools.pairwise([*words[:count], spans.end])
-    return [(start, stop, width) for (start, stop), width in zip(edges, widths, strict=True)]
+    edges = zip(itertools.pairwise([*words[:count], spans.end, num_tokens]), [*widths, ONE_ROW], strict=True)
+    return [(start, stop, width if 0 < width < ONE_ROW else None) for (start, stop), width in edges if start < stop]

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import positive, show
-from prelayer.config.rotary_families import SCALING_ALIASES
-from prelayer.config.rotary_spec import RotarySpec
+from prelayer.models.rotary_spec import SCALING_ALIASES, RotarySpec
 
 
 class _Scaling:

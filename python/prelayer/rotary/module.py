@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from prelayer._checks import bounded, show
 from prelayer.config.reader import read_config
-from prelayer.config.rotary import RotaryConfig
-from prelayer.config.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec
 from prelayer.config.schema import EngineConfig
+from prelayer.models.rope import Rope
+from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec
 from prelayer.ops.direct import fastest
 from prelayer.ops.tangents import refuse_tangents
 from prelayer.rotary.frequencies import scaled_frequencies
@@ -89,7 +89,7 @@ class Rotary(nn.Module):
         """`layer_type` is needed where sliding and full attention layers have settings of their own."""
         if max_model_len is None and isinstance(config, EngineConfig):
             max_model_len = min(config.model_config.max_model_len, MAX_LENGTH)  # 10^30 stands for no limit
-        spec = RotaryConfig(read_config(config)).spec(layer_type)
+        spec = Rope(read_config(config)).spec(layer_type)
         return cls(**vars(spec), max_model_len=max_model_len, device=device)
 
     def forward(

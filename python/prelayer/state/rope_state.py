@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prelayer._checks import MAX_DIMS, bounded, show, whole
 from prelayer.ops.direct import fastest
-from prelayer.positions.dense import checked_delta, checked_positions
+from prelayer.positions.inputs.positions import checked_delta, checked_positions
 from prelayer.positions.layout import Layout
 from prelayer.state.admission import Admission, Place, outside_graphs
 from prelayer.state.faults import raise_from_op
@@ -159,12 +159,12 @@ def _check_model(model: Any) -> None:
 
 
 def _with_delta(layout: Layout, delta: Any) -> Layout:
-    if layout._spans.end > layout.num_tokens:
+    if layout.num_placed > layout.num_tokens:
         raise ValueError(
-            f"layout places generated tokens up to index {layout._spans.end}, past its prompt of "
+            f"layout places generated tokens up to index {layout.num_placed}, past its prompt of "
             f"{layout.num_tokens}, which RopeState's one delta cannot express: use InputState"
         )
-    if delta is None or checked_delta(delta, layout._spans.fractional) == layout.delta:
+    if delta is None or checked_delta(delta, layout.dtype.is_floating_point) == layout.delta:
         return layout
     return Layout.from_dense(layout.dense(), delta)
 

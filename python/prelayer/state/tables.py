@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from prelayer import _host
 from prelayer._checks import INT32_MAX, show, whole
 from prelayer.ops import backend
 from prelayer.positions.layout import Layout
@@ -124,16 +123,16 @@ class PositionTable(Table):
             raise TypeError(f"layout must be a Layout, got {show(layout)}; Layout.from_dense takes positions")
         if layout.num_dims != self._num_dims:
             raise ValueError(f"layout has {layout.num_dims} axes, but the state has num_dims={self._num_dims}")
-        if layout._spans.fractional and not self._fractional:
+        if layout.dtype.is_floating_point and not self._fractional:
             layout = _as_whole(layout)
-        spans = layout._spans
+        spans = layout.encoded()
         words = admission.upload(spans.words) if spans.words else None
         entry = pack_entry(layout.num_tokens, spans, 0 if words is None else words.data_ptr())
         self._set(admission, slot, entry, (layout, words))
 
 
 def _as_whole(layout: Layout) -> Layout:
-    fraction = _host.first_fraction(layout._spans, layout.num_dims, layout._stop + 1)
+    fraction = layout.first_fraction()
     if fraction is not None:
         raise ValueError(
             f"layout has fractional positions, such as {fraction}, which an integer buffer cannot "

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from prelayer._checks import bounded, show
 from prelayer.positions.build import position_ids
-from prelayer.positions.prompts import Writer
-from prelayer.positions.source import SECONDS_NAMES
+from prelayer.positions.inputs.processor import SECONDS_NAMES
 from prelayer.testing.cases import Case, random_case, smaller_cases
 from prelayer.testing.subject import Subject
 
@@ -92,7 +91,7 @@ def _shrink(subject: Subject, case: Case, difference: Difference) -> Difference:
 
 
 def _compare(subject: Subject, case: Case) -> Difference | None:
-    inputs = Writer(subject.model, case.rows).inputs(case.pad_left)
+    inputs = subject.model.made_up(case.rows).inputs(case.pad_left)
     expected, deltas = position_ids(subject.fields, **inputs)
 
     def differs(problem: str, *where: Any) -> Difference:
@@ -110,9 +109,9 @@ def _compare(subject: Subject, case: Case) -> Difference | None:
         got = None
     if got is None:
         return differs(f"the function returned {show(result)}, not positions or (positions, deltas)")
-    names = subject.model.rule.axis_names
+    names = subject.model.axis_names
     if got.shape == (len(expected) + 1, *expected.shape[1:]):
-        expected, names = position_ids(subject.fields, index_row=True, **inputs)[0], ["index", *names]
+        expected, names = position_ids(subject.fields, index_row=True, **inputs)[0], ("index", *names)
     if got.shape != expected.shape:
         return differs(f"positions have shape {list(got.shape)}, expected {list(expected.shape)}")
     if got_deltas is not None and got_deltas.numel() != len(deltas):

@@ -13,9 +13,10 @@ import torch
 
 from prelayer._checks import show
 from prelayer.config.reader import read_config
-from prelayer.positions.model import SECTION_OF, Model, model_of
-from prelayer.positions.prompts import kinds_of, with_token_ids
-from prelayer.positions.source import IMAGE_GRID_KEYS, SECONDS_NAMES, VIDEO_GRID_KEYS
+from prelayer.models.fields import HFConfig, plain_copy
+from prelayer.positions.inputs.config import SECTION_OF, MediaConfig
+from prelayer.positions.inputs.processor import IMAGE_GRID_KEYS, SECONDS_NAMES, VIDEO_GRID_KEYS
+from prelayer.positions.rules import rule_of, with_token_ids
 
 DEFAULT_MODEL_TYPE = "qwen2_5_vl"
 _NEEDS = {
@@ -45,7 +46,7 @@ class Subject:
         if config is None:
             config = {"model_type": getattr(getattr(owner, "config_class", None), "model_type", DEFAULT_MODEL_TYPE)}
         self.fields = with_token_ids(read_config(config))
-        model = model_of(self.fields, False)
+        model = rule_of(self.fields, False)
         if model is None:
             raise ValueError(
                 f"config is of a model with 1-D positions ({self.fields.get('model_type')}): nothing to check"
@@ -76,7 +77,7 @@ class Subject:
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         if not self._takes_all and "input_ids" not in named:
             raise TypeError(f"the function must take input_ids, but takes ({', '.join(named)})")
-        self.kinds = [kind for kind in kinds_of(model) if self.takes(*_NEEDS[kind])]
+        self.kinds = [kind for kind in model.kinds if self.takes(*_NEEDS[kind])]
         if not self.kinds:
             raise TypeError(f"the function takes no grid, such as image_grid_thw, but only ({', '.join(named)})")
 
@@ -86,7 +87,7 @@ class Subject:
     @property
     def untried(self) -> list[str]:
         """What the model has but the function takes no argument for, with the argument that it would need."""
-        needs = {kind: _NEEDS[kind] for kind in kinds_of(self.model)} | {"padding": ("attention_mask",)}
+        needs = {kind: _NEEDS[kind] for kind in self.model.kinds} | {"padding": ("attention_mask",)}
         if "video" in self.kinds and self.model.family.video == "timed":
             needs["intervals"] = SECONDS_NAMES
         return [f"{what} ({' or '.join(names)})" for what, names in needs.items() if not self.takes(*names)]
@@ -101,27 +102,14 @@ class Subject:
         return self._function(*[arguments.pop(name) for name in self._positional], **arguments)
 
 
-class _Fields(dict[str, Any]):
-    """A config that reads as a dict and by attribute."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the config has no {name}")
-        return self[name]
-
-
-def _nested(fields: Mapping[str, Any]) -> _Fields:
-    return _Fields({name: _nested(value) if isinstance(value, Mapping) else value for name, value in fields.items()})
-
-
-def _with_defaults(model: Model) -> _Fields:
-    fields = _nested(model.fields)
+def _with_defaults(model: MediaConfig) -> HFConfig:
+    fields = plain_copy(model.fields)
     for name in model.family.defaults:
         section = fields
         if name in SECTION_OF:
-            section = fields[SECTION_OF[name]] = fields.get(SECTION_OF[name]) or _Fields()
+            section = fields[SECTION_OF[name]] = fields.get(SECTION_OF[name]) or {}
         section[name] = model.token_id(name) if name.endswith("_id") else model.get(name)
-    return fields
+    return HFConfig(fields)
 
 
 def _imported(name: str) -> tuple[Any, type | None]:

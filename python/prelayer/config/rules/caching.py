@@ -1,7 +1,6 @@
 """Rules that size the cache of models with recurrent layers."""
 
-from prelayer.config.mamba_states import MAMBA_FAMILIES
-from prelayer.config.pages import PageSizes, attention_bytes_per_token, mamba_page_bytes
+from prelayer.config.pages import MAMBA_FAMILIES, PageSizes, attention_bytes_per_token, mamba_page_bytes
 from prelayer.config.rules.base import VerifyAndUpdateConfig
 from prelayer.config.schema import EngineConfig
 

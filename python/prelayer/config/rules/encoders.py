@@ -3,10 +3,11 @@
 from typing import Any
 
 from prelayer._checks import show
-from prelayer.config.fields import HFConfig, hidden_per_head
 from prelayer.config.length import length_limit, resolve_length
 from prelayer.config.rules.base import VerifyAndUpdateConfig
 from prelayer.config.schema import EngineConfig
+from prelayer.models.fields import HFConfig, hidden_per_head
+from prelayer.models.rope import Rope
 
 _HF = "model_config.hf_config"
 _NOMIC_ACTIVATIONS = {"swiglu": "silu", "gelu": "gelu"}
@@ -33,10 +34,9 @@ def _check(hf: HFConfig, name: str, ok: bool, expected: str) -> None:
 
 def _set_rotary(config: EngineConfig, *, old_base: bool, dim: int | None = None, length: int | None = None) -> None:
     """With `old_base`, `rotary_emb_base` stands in for a missing `rope_theta`."""
-    hf, text = config.model_config.hf_config, config.model_config.hf_text_config
-    base = hf.get_number("rope_theta") or text.get_number("rope_theta")
-    if base is None and old_base:
-        base = hf.get_number("rotary_emb_base")
+    hf = config.model_config.hf_config
+    rope = Rope(hf.as_dict())
+    base = rope.field("rope_theta") or (hf.get_number("rotary_emb_base") if old_base else None)
     if base is None:
         raise hf.missing("rope_theta", "a number, there or in rotary_emb_base" if old_base else "a number")
     head_size = hidden_per_head(hf)
@@ -45,7 +45,7 @@ def _set_rotary(config: EngineConfig, *, old_base: bool, dim: int | None = None,
         "rotary_dim": (hf.get_int("rotary_emb_dim") or head_size) if dim is None else dim,
         "max_position": length or hf.need_int("max_position_embeddings"),
         "base": base,
-        "rope_scaling": hf.get("rope_scaling") or text.get("rope_scaling"),
+        "rope_scaling": rope.field("rope_scaling"),
     }
     config.set(f"{_HF}.rotary_kwargs", kwargs, "the arguments of the model's rotary embedding")
 

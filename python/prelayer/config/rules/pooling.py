@@ -7,37 +7,37 @@ from prelayer.config.rules.base import VerifyAndUpdateConfig
 from prelayer.config.schema import EngineConfig
 
 
-def _default(config: EngineConfig, name: str, value: Any, reason: str) -> None:
-    model = config.model_config
-    if model.pooler_config is None:
-        raise ValueError(f"pooler_config.{name} cannot be set: architecture {show(model.architecture)} is generative")
-    if getattr(model.pooler_config, name) is None:
-        config.set(f"model_config.pooler_config.{name}", value, reason)
+class _PoolerDefault(VerifyAndUpdateConfig):
+    default: tuple[str, Any, str]  # the option, its value, and why
+
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        (name, value, reason), model = cls.default, config.model_config
+        if model.pooler_config is None:
+            raise ValueError(f"pooler_config.{name} cannot be set: {show(model.architecture)} is generative")
+        if getattr(model.pooler_config, name) is None:
+            config.set(f"model_config.pooler_config.{name}", value, reason)
 
 
-class JinaVLForSequenceClassificationConfig(VerifyAndUpdateConfig):
+class JinaVLForSequenceClassificationConfig(_PoolerDefault):
+    default = "logit_bias", 2.65, "the offset of the ranker's score"
+
     @classmethod
     def verify_and_update_config(cls, config: EngineConfig) -> None:
         config.set("model_config.hf_config.num_labels", 1, "the ranker gives one score")
-        _default(config, "logit_bias", 2.65, "the offset of the ranker's score")
+        super().verify_and_update_config(config)
 
 
-class JambaForSequenceClassificationConfig(VerifyAndUpdateConfig):
-    @classmethod
-    def verify_and_update_config(cls, config: EngineConfig) -> None:
-        _default(config, "activation", False, "the classifier returns raw scores")
+class JambaForSequenceClassificationConfig(_PoolerDefault):
+    default = "activation", False, "the classifier returns raw scores"
 
 
-class Qwen2ForProcessRewardModelConfig(VerifyAndUpdateConfig):
-    @classmethod
-    def verify_and_update_config(cls, config: EngineConfig) -> None:
-        _default(config, "step_tag_id", 151651, "the token at which each step is scored")
+class Qwen2ForProcessRewardModelConfig(_PoolerDefault):
+    default = "step_tag_id", 151651, "the token at which each step is scored"
 
 
-class Qwen2ForRewardModelConfig(VerifyAndUpdateConfig):
-    @classmethod
-    def verify_and_update_config(cls, config: EngineConfig) -> None:
-        _default(config, "softmax", False, "a reward is a raw score")
+class Qwen2ForRewardModelConfig(_PoolerDefault):
+    default = "softmax", False, "a reward is a raw score"
 
 
 class Qwen3ForSequenceClassificationConfig(VerifyAndUpdateConfig):

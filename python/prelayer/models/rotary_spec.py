@@ -11,6 +11,7 @@ MAX_LENGTH = 2**53
 # (reads adjacent pairs, writes adjacent pairs)
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
 SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels")
+SCALING_ALIASES = {"mrope": "default", "su": "longrope", "xdrope": "dynamic"}  # older names
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from prelayer._checks import INT32_MAX, raise_if_out_of_memory, show
 
 def token_table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     """[n] or [batch, n] whole numbers as contiguous int64 [batch, n] on the CPU, of the shape of `like`."""
+    if value is None and name == "input_ids":
+        raise TypeError("input_ids is None; place_media gives the positions of a prompt that has no token ids")
     table = value if isinstance(value, Tensor) else _tensor_of(name, value)
     if table.is_meta or table.layout != torch.strided or table.is_nested or table.is_complex():
         raise TypeError(f"{name} must be a dense tensor of integers, got {table.dtype} on '{table.device}'")

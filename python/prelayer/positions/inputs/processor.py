@@ -7,16 +7,14 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import bounded, show
-from prelayer.positions.arrays import entries, token_table
-from prelayer.positions.items import Item
+from prelayer.positions.inputs.arrays import entries, token_table
+from prelayer.positions.inputs.config import MediaConfig
+from prelayer.positions.items import Item, Pieces
 from prelayer.positions.media import checked_grid, checked_seconds, measured
-from prelayer.positions.model import Model
-from prelayer.positions.packing import Pieces
 
 Run = tuple[str, int, int]  # what the tokens are, offset, length
 
 TOKEN_KINDS = {1: "image", 2: "video", 3: "audio"}  # by their value in mm_token_type_ids
-_GRID_NAMES = {"canvas": ("target_sizes", "target_sizes_videos"), "page": ("image_grid_hw", "video_grid_thw")}
 IMAGE_GRID_KEYS = ("image_grid_thw", "target_sizes", "image_grid_hw")
 VIDEO_GRID_KEYS = ("video_grid_thw", "target_sizes_videos")
 GRID_KEYS = IMAGE_GRID_KEYS + VIDEO_GRID_KEYS
@@ -26,11 +24,11 @@ SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_gri
 class Source:
     """Hands out each grid and audio length once, to the tokens that come next."""
 
-    def __init__(self, model: Model, ids: Tensor, outputs: Mapping[str, Any]) -> None:
+    def __init__(self, model: MediaConfig, ids: Tensor, outputs: Mapping[str, Any]) -> None:
         self.model, self.ids, self.outputs = model, ids, outputs
         types = outputs.get("mm_token_type_ids")
         self._types = None if types is None else token_table("mm_token_type_ids", types, ids)
-        image, video = _GRID_NAMES.get(model.family.rule, ("image_grid_thw", "video_grid_thw"))
+        image, video = model.grid_names
         self._grid_size = 3 if image == "image_grid_thw" else 2
         self.names = {"image": image, "video": video, "audio": "audio_seqlens"}
         self.given = {
@@ -79,21 +77,28 @@ class Source:
         seconds = checked_seconds(kind, number, self._seconds[number]) if kind == "video" and self._seconds else 1.0
         return measured(self.model, kind, number, offset, checked_grid(kind, number, given, self._grid_size), seconds)
 
-    def mismatch(self, kind: str, number: int, needed: object, offset: int, found: object) -> ValueError:
-        return ValueError(
-            f"{kind} {number} needs {needed} tokens ({self.names[kind]}[{number}] is "
-            f"{show(self.given[kind][number])}), but the prompt has {found} at offset {offset}"
-        )
+    def take_run(self, kind: str, offset: int, length: int) -> list[Item]:
+        """One item, or several with no token between them."""
+        items = [self.take(kind, offset, length)]
+        while items[-1].stop < offset + length and self.left(kind):
+            items.append(self.take(kind, items[-1].stop, length))
+        if items[-1].stop != offset + length:
+            error = self.mismatch(kind, items[0].number, items[0].length, offset, length)
+            if len(items) > 1:
+                error = ValueError(f"{error}; with the next {len(items) - 1} it needs {items[-1].stop - offset}")
+            raise error
+        return items
+
+    def mismatch(self, kind: str, number: int, needed: object, offset: int | None, found: object) -> ValueError:
+        given, place = show(self.given[kind][number]), "" if offset is None else f" at offset {offset}"
+        needs = f"{kind} {number} needs {needed} tokens ({self.names[kind]}[{number}] is {given})"
+        return ValueError(f"{needs}, but the prompt has {found}{place}")
 
     def finish(self) -> None:
         for kind, number in self.taken.items():
             if self.left(kind):
-                item = self.take(kind, 0, 0)
-                raise ValueError(
-                    f"{kind} {number} needs {item.length} tokens ({self.names[kind]}[{number}] is "
-                    f"{show(self.given[kind][number])}), but has 0: {self.names[kind]} has {len(self.given[kind])} "
-                    f"entries, and the tokens account for {number}"
-                )
+                found = f"0: its tokens account for {number} of {len(self.given[kind])} entries"
+                raise self.mismatch(kind, number, self.take(kind, 0, 0).length, None, found)
 
     def _runs_from_ids(self, pieces: Pieces) -> list[Run]:
         fields = {"image": "image_token_id", "video": "video_token_id"}

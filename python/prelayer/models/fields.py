@@ -4,38 +4,31 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
 from prelayer._checks import show, whole
-from prelayer._files import MAX_DEPTH, without_point
+from prelayer._files import without_point
 
 # How transformers writes the floats that JSON lacks: {"__float__": "Infinity"}.
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
+MAX_DEPTH = 64  # which also ends a dict that holds itself
+_T = TypeVar("_T")
 _MAX_INT = 10**40  # transformers writes 10^30 for a length without a limit
-
-
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether `plain_copy` would only copy."""
-    if type(value) is dict and "__float__" not in value:
-        value = value.values()
-    elif type(value) is not list:
-        return type(value) in _SCALARS
-    return depth < MAX_DEPTH and all(type(item) in _SCALARS or is_plain(item, depth + 1) for item in value)
 
 
 def plain_copy(value: Any, source: str = "config", depth: int = 0) -> Any:
     """A deep copy made of dicts and lists, with tagged floats decoded and torch dtypes by name."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if depth >= MAX_DEPTH:
         raise ValueError(f"{source} is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
         if len(value) == 1 and isinstance(tag := value.get("__float__"), str) and tag in _TAGGED_FLOATS:
             return _TAGGED_FLOATS[tag]
-        return {key: plain_copy(item, source, depth + 1) for key, item in value.items()}
+        return {key: x if type(x) in SCALARS else plain_copy(x, source, depth + 1) for key, x in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_copy(item, source, depth + 1) for item in value]
+        return [x if type(x) in SCALARS else plain_copy(x, source, depth + 1) for x in value]
     if callable(getattr(value, "to_dict", None)):
         return plain_copy(value.to_dict(), source, depth + 1)
     if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
@@ -117,12 +110,10 @@ class HFConfig(MutableMapping[str, Any]):
         return self._views[name]
 
     def get_str(self, name: str) -> str | None:
-        value: str | None = self._typed(name, str, "a string")
-        return value
+        return self._typed(name, str, "a string")
 
     def get_bool(self, name: str) -> bool | None:
-        value: bool | None = self._typed(name, bool, "true or false")
-        return value
+        return self._typed(name, bool, "true or false")
 
     def get_strings(self, name: str) -> list[str] | None:
         value: list[str] | None = self._typed(name, list, "a list of strings")
@@ -162,19 +153,11 @@ class HFConfig(MutableMapping[str, Any]):
     def missing(self, name: str, expected: str) -> ValueError:
         return ValueError(f"{self.label(name)} is {'null' if name in self else 'missing'}; expected {expected}")
 
-    def _typed(self, name: str, kind: type, expected: str) -> Any:
+    def _typed(self, name: str, kind: type[_T], expected: str) -> _T | None:
         value = self.get(name)
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{self.label(name)} must be {expected}, got {show(value)}")
         return value
-
-
-def text_section(hf: HFConfig) -> HFConfig:
-    """The language model's fields. Omni models keep them one level down, in `thinker_config`."""
-    for parent in (hf, hf.get_section("thinker_config")):
-        if parent is not None and (text := parent.get_section("text_config")) is not None:
-            return text
-    return hf
 
 
 def hidden_per_head(hf: HFConfig, copies: int = 1) -> int:

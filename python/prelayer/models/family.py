@@ -1,4 +1,4 @@
-"""What a model family is: a choice of rules, and the defaults of its config."""
+"""How a model with several position axes numbers its tokens."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,8 +7,16 @@ from typing import Any
 
 from prelayer._checks import show
 
-RULES = ("grid", "page", "targets", "indexed", "canvas", "audio_chunks", "audio_merged")
-VIDEOS = ("grid", "timed", "pooled", "diagonal", "frames", "image_frames", None)
+# Each names a file of positions/rules/: its number of axes (None: the config's sections) and the videos that it takes.
+RULES: dict[str, tuple[int | None, tuple[str | None, ...]]] = {
+    "grid": (3, ("grid", "timed", "pooled", "diagonal", "frames", "image_frames", None)),
+    "page": (2, (None,)),
+    "targets": (3, (None,)),
+    "indexed": (None, (None,)),
+    "canvas": (3, ("frames", None)),
+    "audio_chunks": (3, ("timed",)),
+    "audio_merged": (3, ("timed",)),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +30,7 @@ class Family:
         padding: The position of a batch's padding.
         defaults: Values of the config's fields, such as `image_token_id` or `spatial_merge_size`, for a config
             that lacks them.
+        like: A known `model_type` whose language model it has: the same rotation, and the same defaults.
     """
 
     rule: str = "grid"
@@ -29,11 +38,11 @@ class Family:
     newline: bool = False
     padding: int = 0
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    like: str | None = None
 
     def __post_init__(self) -> None:
-        videos = {"grid": VIDEOS, "canvas": ("frames", None), "audio_chunks": ("timed",), "audio_merged": ("timed",)}
-        _check_choice("rule", self.rule, RULES)
-        _check_choice(f"video, under rule {self.rule!r},", self.video, videos.get(self.rule, (None,)))
+        _check_choice("rule", self.rule, tuple(RULES))
+        _check_choice(f"video, under rule {self.rule!r},", self.video, RULES[self.rule][1])
         _check_choice("newline", self.newline, (False, True))
         _check_choice("padding", self.padding, (0, 1))
         if not isinstance(self.defaults, Mapping):

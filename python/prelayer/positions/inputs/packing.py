@@ -8,10 +8,8 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import bounded, show
-from prelayer.positions.arrays import entries, table_like, token_table
-
-Pieces = list[tuple[int, int]]  # (start, stop) of a prompt's stretches of tokens in the flattened batch
-Prompt = tuple[int, int, Pieces]  # row, number of tokens, pieces
+from prelayer.positions.inputs.arrays import entries, table_like, token_table
+from prelayer.positions.items import Prompt
 
 
 def find_prompts(ids: Tensor, attention_mask: Any, cu_seqlens: Any, outputs: Mapping[str, Any]) -> list[Prompt]:

@@ -9,10 +9,11 @@ from torch import nn
 
 from prelayer._checks import show
 from prelayer.config.reader import read_config
-from prelayer.integrations.transformers import classes, media, rotation
+from prelayer.integrations.transformers.patching import classes, media, rotation
+from prelayer.models.table import ROWS
 from prelayer.positions.build import position_ids
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")
+MODEL_TYPES = tuple(name for name, row in ROWS.items() if row.patchable)
 _OLDEST, _NEWEST = (5, 17), (5, 27)
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -44,7 +45,7 @@ def patch(model: _Model, *, max_model_len: int | None = None) -> _Model:
     if hasattr(text, "_deepstack_process"):
         plan.append((text, media.deepstack_overrides))
     moves = [(module, _patched_class(module, overrides)) for module, overrides in plan]
-    if core.config.model_type in ("qwen2_vl", "qwen2_5_vl"):
+    if (family := ROWS[core.config.model_type].family) and family.video in ("grid", "timed"):
         _warn_if_videos_move(core, fields)
 
     unpatch(model)

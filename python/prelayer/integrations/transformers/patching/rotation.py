@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks
 
-from prelayer.integrations.transformers.classes import with_global
+from prelayer.integrations.transformers.patching.classes import with_global
+from prelayer.models.language import LanguageModel
 from prelayer.rotary.module import Rotary
 
 ROTARY = "prelayer_rotary"  # the name of the Rotary inside the model's rotary embedding
@@ -67,7 +68,7 @@ def rotary_for(fields: dict[str, Any], embedding: Any, max_model_len: int | None
             f"model has rope_type {kind!r}, whose frequencies transformers changes with the length of each call. "
             "prelayer fixes them once, so results would differ: pass max_model_len to accept those of that length"
         )
-    if fields["model_type"] == "qwen3_vl":
+    if LanguageModel(fields).row.section_layout == "interleaved":
         sections = _interleaved_sections(embedding.mrope_section, len(theirs))
         text = fields["text_config"]
         text = {**text, "rope_parameters": {**text["rope_parameters"], "mrope_section": sections}}

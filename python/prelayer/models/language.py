@@ -1,0 +1,76 @@
+"""Finds the language model in a config, and reads its fields as transformers does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prelayer._checks import bounded, show
+from prelayer._files import without_point
+from prelayer.models.table import ROWS, UNKNOWN
+
+Fields = Mapping[str, Any]
+
+# Where a model that we do not know may keep it.
+_SECTIONS = ("text_config", "thinker_config", "llm_config", "language_config")
+
+
+class LanguageModel:
+    """`levels` are its own fields, then those of each config around it. `path` leads from the top to the first."""
+
+    def __init__(self, fields: Fields) -> None:
+        name = model_type_of(fields)
+        row = ROWS.get(name, UNKNOWN)
+        self.family, self.levels = row.family, [fields]
+        self.path: list[str] = []
+        self.assumed: Fields = {}
+        while key := row.section or next((key for key in _SECTIONS if fields.get(key) is not None), None):
+            if fields.get(key) is None:
+                name, self.assumed = row.section_type, row.when_absent
+            else:
+                fields = section_of(fields, key)
+                self.levels.insert(0, fields)
+                self.path.append(key)
+                own = model_type_of(fields)
+                is_free = row.section is None or (row.any_type and (own in ROWS or row.family is None))
+                name = own if own and is_free else row.section_type or name
+                self.assumed = row.when_given if name == row.section_type else {}
+            row = ROWS.get(name, UNKNOWN)
+        self.model_type, self.row = name, row
+
+    def get(self, name: str) -> Any:
+        """The file's value, under either name, or else the default. A null stays None: it means "work it out"."""
+        fields, own = self.levels[0], self.row.names.get(name)
+        if name in fields and name not in self.row.ignored and (fields[name] is not None or own is None):
+            return fields[name]
+        if own is not None and own in fields:
+            return fields[own]
+        return self.assumed[name] if name in self.assumed else self.row.defaults.get(name)
+
+    def size(self, name: str, low: int = 1) -> int:
+        value = self.get(name)
+        return bounded(name, without_point(self.row.defaults.get(name) if value is None else value), low)
+
+    @property
+    def head_size(self) -> int:
+        """As transformers' head_dim, which in latent attention counts only the channels that turn."""
+        if self.get("head_dim") is not None:
+            return self.size("head_dim")
+        if self.row.odd_heads:
+            raise ValueError(f"the head size of model_type {self.model_type!r} is not known")
+        return self.size("hidden_size") // self.size("num_attention_heads")
+
+
+def model_type_of(fields: Fields) -> str:
+    name = fields.get("model_type") or ""
+    if not isinstance(name, str):
+        raise TypeError(f"model_type must be a string, got {show(name)}")
+    return name
+
+
+def section_of(fields: Fields, name: str) -> Fields:
+    """Empty if it is absent or null."""
+    section = fields.get(name)
+    if type(section) is dict:
+        return section
+    if section is None:
+        return {}
+    raise TypeError(f"{name} must be a dict, got {show(section)}")

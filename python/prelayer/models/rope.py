@@ -1,0 +1,179 @@
+"""The one reader of a config's rope fields, wherever its release of transformers kept them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from prelayer._checks import bounded, positive, show
+from prelayer._files import without_point
+from prelayer._text import shortened
+from prelayer.models.family import RULES
+from prelayer.models.language import Fields, LanguageModel, model_type_of, section_of
+from prelayer.models.rotary_spec import SCALING_ALIASES, RotarySpec
+from prelayer.models.table import ROWS, known_families
+
+ROPE_FIELDS = ("rope_theta", "rope_parameters", "rope_scaling")
+_SECTION_NAMES = ("mrope_section", "xdrope_section")
+# What rope_parameters may hold besides a scaling.
+LAYOUT_FIELDS = ("rope_theta", "partial_rotary_factor", *_SECTION_NAMES, "mrope_interleaved")
+
+
+# Fields that may stand beside rope_parameters instead of inside, unless the row names others.
+_LOOSE = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+
+
+class Rope:
+    """The rotary side of the fields that `read_config` returns."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.model = model = LanguageModel(fields)
+        self._fields, self._row = fields, model.row
+        # Both come from one level, or half of an outer scaling would mix into the language model's own.
+        own = next((level for level in model.levels if any(level.get(name) is not None for name in ROPE_FIELDS)), {})
+        self._parameters, self._scaling = (_present(section_of(own, name)) for name in ROPE_FIELDS[1:])
+        named = [name for name, value in {**self._scaling, **self._parameters}.items() if isinstance(value, Mapping)]
+        # The kinds of layer that have settings of their own. Empty if all layers are alike.
+        self.layer_types = list(dict.fromkeys([*named, *filter(None, model.row.rope)]))
+
+    def typed(self, source: Fields) -> dict[str, Any]:
+        """`rope_parameters` or `rope_scaling`, with any scaling under the key and the name that it has today."""
+        source, aliases = _present(source), {**SCALING_ALIASES, **(self._row.scalings or {})}
+        given = [source[key] for key in ("rope_type", "type") if key in source]
+        if not all(isinstance(kind, str) for kind in given):
+            raise TypeError(f"rope_type must be a string, got {show(given)}")
+        if not given:
+            if "factor" in source:
+                raise ValueError(f"rope_type is missing from the scaling {show(source)}")
+            return source
+        kind, older = aliases.get(given[0], given[0]), aliases.get(given[-1], given[-1])
+        if older not in (kind, "default"):  # transformers leaves type "mrope" beside any rope_type
+            raise ValueError(f"rope_type is {show(given[0])}, but the older key type says {show(given[-1])}")
+        if "mrope" in given and not self._row.mrope_section and "mrope_section" not in source:
+            raise ValueError("mrope_section is missing; expected a list, because rope_type is 'mrope'")
+        return {**source, "rope_type": kind}
+
+    def settings(self, layer_type: str | None = None) -> dict[str, Any]:
+        """One flat dict, as transformers 5 spells it."""
+        layer = self._row.rope.get(layer_type or "") or self._row.rope.get("", {})
+        parameters: Fields = self._parameters or self.model.assumed.get("rope_parameters", {})
+        scaling: Fields = self._scaling
+        if self.layer_types:
+            if layer_type not in self.layer_types:
+                known = shortened(", ".join(self.layer_types))
+                raise ValueError(f"layer_type must be one of {known}, got {show(layer_type)}")
+            parameters = section_of(parameters, layer_type)
+            if layer.get("unscaled") or not scaling.keys().isdisjoint(self.layer_types):
+                scaling = section_of(scaling, layer_type)
+        if not parameters and not scaling:
+            parameters = layer.get("when_absent", {})
+        parameters, scaling = self.typed(parameters), self.typed(scaling)
+        if "rope_type" in scaling:  # as in transformers, the one scaling replaces the other
+            parameters = {key: value for key, value in parameters.items() if key in LAYOUT_FIELDS}
+        loose = _present({key: self.field(name) for key, name in layer.get("loose", _LOOSE).items() if name})
+        settings = {"rope_type": "default", **layer.get("filled", {}), **loose, **parameters, **scaling}
+        if settings["rope_type"] in ("llama3", "longrope", "yarn"):
+            name = "original_max_position_embeddings"
+            trained = settings.get(name, self.model.get("max_position_embeddings"))
+            settings[name] = trained if self.layer_types or self.model.get(name) is None else self.model.get(name)
+        return settings
+
+    def field(self, name: str) -> Any:
+        """A field beside rope_parameters."""
+        levels = (*self.model.levels, self.model.assumed)
+        return next((level[name] for level in levels if level.get(name) is not None), None)
+
+    @property
+    def sections(self) -> Any:
+        """The mrope_section of an M-RoPE model, known to us or not, unchecked. None for any other."""
+        for layer_type in self.layer_types or [""]:
+            if (sections := self._sections(self.settings(layer_type))) is not None:
+                return sections
+        return None if self._row.rotates else _sections_anywhere(self._fields)
+
+    @property
+    def is_text_part(self) -> bool:
+        """The language model of an M-RoPE model, alone. It sees no media, so all its axes are the same."""
+        name = model_type_of(self._fields)
+        return name.endswith("_text") and name.removesuffix("_text") in known_families()
+
+    @property
+    def num_dims(self) -> int:
+        """The number of position axes."""
+        count, family = 1, self.model.family
+        if (sections := self.sections) is not None:
+            if not isinstance(sections, list | tuple) or not sections:
+                raise ValueError(f"mrope_section must be a list with a count for each axis, got {show(sections)}")
+            count = len([bounded("each entry of mrope_section", without_point(entry), 0) for entry in sections])
+        return (family and RULES[family.rule][0]) or (1 if self.is_text_part else count)
+
+    @property
+    def is_known(self) -> bool:
+        return self._row.rotates or self._kwargs is not None
+
+    def spec(self, layer_type: str | None = None) -> RotarySpec:
+        row, model = self._row, self.model
+        if (given := self._kwargs) is not None:
+            known = [field.name for field in dataclasses.fields(RotarySpec)]
+            if not {"head_size", "rotary_dim"} <= set(given) <= set(known):
+                raise ValueError(
+                    f"rotary_kwargs must have head_size and rotary_dim, and may have {', '.join(known[2:])}; got "
+                    f"{show(list(given))}"
+                )
+            return RotarySpec(**given)
+        if not row.rotates or row.pairing is None:
+            raise ValueError(
+                f"model_type {show(model.model_type)} has no known rotary layout, and a guess could pair the wrong "
+                f"channels: pass its sizes to Rotary(...). Known: {', '.join(n for n in ROWS if ROWS[n].rotates)}"
+            )
+        settings = self.settings(layer_type)
+        head_size, turning = self._sizes(settings)
+        sections = self._sections(settings)
+        if isinstance(turns := row.mrope_section, int):
+            sections = [len(range(axis, turning // 2, turns)) for axis in range(turns)]
+        if (sections is None) != (row.section_layout is None):
+            problem = "needs an mrope_section" if sections is None else f"has no use for mrope_section {show(sections)}"
+            raise ValueError(f"model_type {model.model_type!r} {problem}")
+        if row.scalings is None and (kind := settings["rope_type"]) != "default":
+            raise ValueError(f"model_type {model.model_type!r} allows no scaling, got rope_type {show(kind)}")
+        length, layout = without_point(model.get("max_position_embeddings")), row.section_layout or "chunked"
+        base = settings.get("rope_theta", RotarySpec.base)
+        return RotarySpec(head_size, turning, length, base, settings, row.pairing, sections, layout, row.rotates_tail)
+
+    @property
+    def _kwargs(self) -> Fields | None:
+        """What the config rules of the GTE, Jina and Nomic encoders leave."""
+        for level in self.model.levels:
+            if level.get("rotary_kwargs") is not None:
+                return section_of(level, "rotary_kwargs")
+        return self._fields if "head_size" in self._fields and "base" in self._fields else None
+
+    def _sections(self, settings: Fields) -> Any:
+        family, own = self.model.family, self._row.mrope_section
+        default = own if isinstance(own, tuple) else family and family.defaults.get("mrope_section")
+        sections = next((settings[name] for name in _SECTION_NAMES if name in settings), default)
+        return list(map(without_point, sections)) if isinstance(sections, list) else sections
+
+    def _sizes(self, settings: Fields) -> tuple[int, int]:
+        size = self.model.head_size
+        if self._row.rotates_tail:
+            return self.model.size("qk_nope_head_dim", low=0) + size, size
+        factor = positive("partial_rotary_factor", settings.get("partial_rotary_factor", 1)) if self._row.partial else 1
+        if factor > 1:
+            raise ValueError(
+                f"partial_rotary_factor is {factor}, which makes rotary_dim {size * factor:g} in a head of {size}; it "
+                "must be at most 1"
+            )
+        return size, int(size * factor)
+
+
+def _sections_anywhere(fields: Fields) -> Any:
+    """A model that we do not know may keep it under any parent."""
+    for name in _SECTION_NAMES:
+        if fields.get(name) is not None:
+            return fields[name]
+    parents = (value for value in fields.values() if type(value) is dict)
+    return next((found for found in map(_sections_anywhere, parents) if found is not None), None)
+
+
+def _present(fields: Fields) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

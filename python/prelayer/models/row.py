@@ -1,0 +1,45 @@
+"""What there is to know of a model type."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from prelayer.models.family import Family
+from prelayer.models.recurrent import Recurrent
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+class Row(NamedTuple):
+    # What scripts/survey_models.py finds out from transformers. First, for a model around a language model:
+    section: str | None = None  # the field that holds it
+    section_type: str = ""  # its model type
+    any_type: bool = False  # the section's own model_type may name another
+    flat: bool = False  # without the section, its fields are read from the top level
+    when_given: Mapping[str, Any] = _NONE  # defaults that replace its own, in a file with the section
+    when_absent: Mapping[str, Any] = _NONE  # and in a file without
+    media: Mapping[str, Any] = _NONE  # defaults of the token ids and merge sizes
+    # For a language model:
+    defaults: Mapping[str, Any] = _NONE
+    names: Mapping[str, str] = _NONE  # its own name for a field: n_embd for hidden_size
+    ignored: Sequence[str] = ()  # fields that it works out itself, whatever the file says
+    odd_heads: bool = False  # without a head_dim, its head size is not hidden_size // num_attention_heads
+    recurrent: bool = False
+    architectures: Sequence[str] = ()  # that have its recurrent layers, whatever a file's model_type
+    # By layer type, or under "". Each outranks the last: `filled` defaults, `loose` fields that give a parameter, and
+    # the parameters `when_absent` from the file. An `unscaled` layer is passed over by the model's rope_scaling.
+    rope: Mapping[str, Mapping[str, Any]] = _NONE
+    pairing: str | None = None
+    partial: bool = False  # partial_rotary_factor counts
+
+    # What its classes cannot tell.
+    family: Family | None = None  # None: one position axis
+    rotates: bool = False  # attention rotates q and k as this row says
+    rotates_tail: bool = False  # only the last qk_rope_head_dim channels of a head
+    section_layout: str | None = None
+    mrope_section: tuple[int, ...] | int | None = None  # its default, or a number of axes that take turns
+    scalings: Mapping[str, str] | None = _NONE  # its own names for them. None: it allows none
+    state: Recurrent | None = None
+    # These are read from the row of the whole model.
+    no_float16: bool = False
+    patchable: bool = False  # integrations.transformers.patch covers it

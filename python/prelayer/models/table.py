@@ -1,0 +1,104 @@
+"""A row for each model type: the survey of transformers, and on top of it what only a model's code tells."""
+
+import json
+from collections.abc import Mapping
+from importlib import resources
+from types import MappingProxyType
+from typing import Any
+
+from prelayer._checks import show
+from prelayer.models import recurrent
+from prelayer.models.family import Family
+from prelayer.models.row import Row
+
+_SURVEY = json.loads(resources.files("prelayer.models").joinpath("survey.json").read_bytes())
+ROWS = {name: Row(**facts) for name, facts in _SURVEY["types"].items()}
+UNKNOWN = Row()
+_FAMILIES: dict[str, Family] = {}
+
+
+def register_family(model_type: str, family: Family, *, replace: bool = False) -> None:
+    """Makes configs of this `model_type` follow `family`. Changing a known type takes `replace=True`."""
+    if not isinstance(model_type, str) or not model_type:
+        raise TypeError(f"model_type must be a name, got {show(model_type)}")
+    if not isinstance(family, Family):
+        raise TypeError(f"family must be a Family, got {show(family)}")
+    if family.like not in (None, model_type, *ROWS):
+        raise ValueError(f"the family's like must be a known model_type, got {show(family.like)}")
+    if not replace and _FAMILIES.get(model_type, family) != family:
+        raise ValueError(f"model_type {model_type!r} already has another family; pass replace=True to change it")
+    # A type that is known keeps its own language model.
+    row = ROWS.get(model_type if model_type in _SURVEY["types"] else family.like or model_type, UNKNOWN)
+    ROWS[model_type], _FAMILIES[model_type] = row._replace(family=family), family
+
+
+def known_families() -> Mapping[str, Family]:
+    """A read-only view of the families, by `model_type`."""
+    return MappingProxyType(_FAMILIES)
+
+
+def _add(model_types: str, positions: dict[str, Any] | None = None, also: str = "", **facts: Any) -> None:
+    """`positions` are arguments of Family. `facts`, and `also` more architectures, go to the language model's Row."""
+    for name in model_types.split():
+        row = ROWS.setdefault(name, UNKNOWN)
+        if positions is not None:
+            defaults = {**row.media, **positions.get("defaults", {})}
+            register_family(name, Family(**{**positions, "defaults": defaults}, like=name))
+        while ROWS[name].section:
+            name = ROWS[name].section_type
+        _mark(name, architectures=[*ROWS[name].architectures, *also.split()], **facts)
+
+
+def _mark(model_types: str, **facts: Any) -> None:
+    ROWS.update({name: ROWS.get(name, UNKNOWN)._replace(**facts) for name in model_types.split()})
+
+
+def _mrope(layout: str, section: tuple[int, ...] | int | None) -> dict[str, Any]:
+    return {"rotates": True, "section_layout": layout, "mrope_section": section}
+
+
+_QWEN2_VL, _GLM = _mrope("chunked", (16, 24, 24)), _mrope("chunked", (8, 12, 12))
+_QWEN3_VL, _QWEN3_5 = _mrope("interleaved", (24, 20, 20)), _mrope("interleaved", (11, 11, 10))
+# Only made-up prompts need these, so the config classes lack them.
+_STILLS = {"defaults": {"temporal_patch_size": 1}}
+_MARKERS = {"vision_start_token_id": 151652, "vision_end_token_id": 151653, "audio_end_token_id": 151648}
+_OMNI = {"video": "timed", "defaults": _MARKERS}
+
+# Several position axes.
+_add("qwen2_vl", {}, **_QWEN2_VL)
+_add("paddleocr_vl", _STILLS, **_QWEN2_VL)
+_add("qwen2_5_vl", {"video": "timed"}, **_QWEN2_VL)
+_add("qwen3_vl qwen3_vl_moe cosmos3_omni", {"video": "frames"}, **_QWEN3_VL)
+_add("qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp", {"video": "frames"}, **_QWEN3_5)
+_add("cosmos3_edge", {"video": "frames", **_STILLS}, **_QWEN3_VL)
+_add("cohere_compass", {"video": "frames"}, **_QWEN3_VL, pairing="halves")
+_add("glm4v glm4v_moe glm46v glmga glm_ocr", {"video": "image_frames"}, **_GLM)
+_add("ernie4_5_vl_moe", {"video": "pooled", **_STILLS}, **_mrope("alternating", (22, 22, 20)), scalings=None)
+_add("hy_v4_vl", {"video": "diagonal", "newline": True, **_STILLS}, **_mrope("interleaved", (12, 10, 10)))
+_add("hy_v4_vl", pairing="adjacent_to_halves", rotates_tail=True)
+_add("neomme", {"rule": "page", "video": None, "newline": True}, **_mrope("interleaved", 2))
+_add("glm_image", {"rule": "targets", "video": None, "padding": 1}, **_GLM)
+_add("hunyuan_vl", {"rule": "indexed", "video": None, "newline": True}, **_mrope("channels", None))
+_add("minicpmv4_7", {"rule": "canvas", "video": "frames"})
+_add("qwen2_5_omni qwen2_5_omni_thinker", {"rule": "audio_chunks", "padding": 1, **_OMNI}, **_QWEN2_VL)
+_add("qwen3_omni_moe qwen3_omni_moe_thinker", {"rule": "audio_merged", **_OMNI}, **_QWEN3_VL)
+
+# One axis.
+_add("cohere gemma gemma2 gemma3 glm glm4 glm4_moe gpt_neox gpt_oss granite llama mistral mixtral olmo2", rotates=True)
+_add("phi qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2", rotates=True)
+_add("phi3", rotates=True, scalings={"yarn": "longrope"})
+
+_mark("gemma2 gemma3 gemma3_text glm4 plamo2", no_float16=True)
+_mark("llama qwen2 qwen3 qwen2_vl qwen2_5_vl qwen3_vl glm4v", patchable=True)
+
+# Recurrent layers.
+_add("bamba granitemoehybrid", state=recurrent.BAMBA)
+_add("falcon_h1", state=recurrent.FALCON_H1)
+_add("nemotron_h", state=recurrent.NEMOTRON_H)
+_add("zamba2", state=recurrent.ZAMBA2)
+_add("plamo2", state=recurrent.PLAMO2, also="Plamo2ForCausalLM")
+_add("mamba2", state=recurrent.MAMBA2)
+_add("jamba", state=recurrent.JAMBA, also="JambaForSequenceClassification")
+_add("qwen3_next", state=recurrent.GATED_DELTA)
+_add("lfm2", state=recurrent.SHORT_CONV)
+_add("minimax", state=recurrent.LIGHTNING, also="MiniMaxText01ForCausalLM MiniMaxM1ForCausalLM")

@@ -1,0 +1,1 @@
+"""Reads and checks what callers hand in: configs, a processor's outputs, and positions of their own."""

@@ -1,0 +1,54 @@
+"""A file for each position rule, and the choice of one for a config."""
+
+import importlib
+from typing import Any
+
+from prelayer._checks import show
+from prelayer.config.reader import read_config
+from prelayer.models import family
+from prelayer.models.language import Fields, model_type_of
+from prelayer.models.rope import Rope
+from prelayer.models.table import known_families
+from prelayer.positions.rules.base import Rule
+
+# audio_chunks.py defines AudioChunks, and so on.
+RULES: dict[str, type[Rule]] = {
+    name: getattr(importlib.import_module(f"{__name__}.{name}"), name.title().replace("_", "")) for name in family.RULES
+}
+_FAMILIES = known_families()
+
+
+def rule_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain: bool = False) -> Rule | None:
+    """None for a model with 1-D positions. `plain` refuses the families that `place_media` does not cover."""
+    fields = read_config(config)
+    model_type = model_type_of(fields)
+    if (known := _FAMILIES.get(model_type)) is not None:
+        if plain and RULES[known.rule].needs_tokens:
+            raise ValueError(
+                f"place_media covers families whose media are plain grids, and those of {model_type} are not (its "
+                f"rule is {known.rule!r}): use build_layout, with the token ids"
+            )
+        return RULES[known.rule](model_type, known, fields, downsample_mode)
+    if has_media and (whole := [name for name in _FAMILIES if model_type.startswith(f"{name}_")]):
+        raise ValueError(
+            f"config's model_type is {show(model_type)}, which is taken for a part of {max(whole, key=len)}; media "
+            "need the whole model's config, or a family from prelayer.register_family"
+        )
+    if not (rope := Rope(fields)).is_text_part and (sections := rope.sections) is not None:
+        raise ValueError(
+            f"config has an mrope_section, {show(sections)}, but its model_type {show(model_type)} is unknown. Add it "
+            f"with prelayer.register_family. Known: {', '.join(sorted(_FAMILIES))}"
+        )
+    if has_media and not model_type:
+        raise ValueError(f"config needs a model_type to place media, got {show(fields)}")
+    if has_media and model_type.strip().lower() in _FAMILIES:  # 1-D positions would be a silent guess
+        raise ValueError(f"config's model_type is {show(model_type)}, which is unknown: names must match exactly")
+    return None
+
+
+def with_token_ids(fields: Fields) -> Fields:
+    """A made-up prompt needs ids that some configs have no default for."""
+    if (known := _FAMILIES.get(str(fields.get("model_type")))) is None:
+        return fields
+    absent = [f"{name}_id" for name in RULES[known.rule].ids_without_default if fields.get(f"{name}_id") is None]
+    return {**fields, **{name: known.defaults.get(name, 1001 + i) for i, name in enumerate(absent)}}

@@ -1,0 +1,42 @@
+"""NeoMME's rule: a grid on two axes, whose rows end in a newline."""
+
+from prelayer.positions.inputs.processor import Source
+from prelayer.positions.items import Item, Prompt
+from prelayer.positions.made_up import Part, Writer
+from prelayer.positions.rules.grid import Grid
+
+
+class Page(Grid):
+    axis_names = ("row", "column")
+    grid_names = ("image_grid_hw", "video_grid_thw")
+    has_token_types = mixes_parts = False
+    merge = 1
+
+    def find(self, source: Source, prompt: Prompt) -> list[Item]:
+        """An image token, then rows that end in one other token. The processor drops the grid, so it is optional."""
+        runs = source.id_runs(prompt[2], image="image_token_id")
+        if not runs:
+            return []
+        offset, width = runs[0][1] + 1, runs[0][2]
+        item = Item("image", 0, offset, 1, len(runs), width)
+        found = min(runs[-1][1] + runs[-1][2] + 1, prompt[1]) - offset
+        rows = [("image", offset + row * width, width - 1) for row in range(1, len(runs))]
+        if source.given["image"]:
+            given = source.take("image", offset, found)
+            if (given.height, given.width, given.length) != (item.height, width, found) or rows != runs[1:]:
+                raise source.mismatch("image", given.number, given.length, offset, f"{found}, in {len(runs)} rows,")
+        elif width == 1 or rows != runs[1:] or found != item.length:
+            raise ValueError(
+                f"the image at offset {offset} has {len(runs)} rows, the first of {width} tokens, so it needs "
+                f"{item.length} tokens in equal rows, but the prompt has {found}"
+            )
+        return [item]
+
+    def write(self, writer: Writer, part: Part) -> None:
+        _, h, w = part.grid
+        writer.note("image_grid_hw", (h, w))
+        writer.put("document_token")
+        writer.put("image_token")
+        for _ in range(h):
+            writer.put("image_token", "image", w)
+            writer.put("", "image")

@@ -1,0 +1,322 @@
+"""Asks transformers' own classes about each model type, and writes python/prelayer/models/survey.json.
+
+    python scripts/survey_models.py
+
+Nothing is read from transformers' source: each fact comes from building a config, or rotating a vector, and looking at
+the result. `Row`, in python/prelayer/models/row.py, says what each entry means.
+"""
+
+import copy
+import dataclasses
+import importlib
+import json
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+SURVEY = Path(__file__).parents[1] / "python/prelayer/models/survey.json"
+GENERATIVE = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
+_ENCODERS = ("MASKED_LM", "SEQUENCE_CLASSIFICATION", "TEXT_ENCODING")
+_HEADLESS = ("glm_image", "glmga", "neomme", "embedding_gemma2")
+
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+_LENGTHS = re.compile(
+    r"(original_)?max_position_embeddings|n_positions|(max_)?seq(uence)?_len(gth)?|model_max_length"
+    r"|max_target_positions"
+)
+_LATENT = re.compile(r"qk_(no|ro)pe_head_dim|kv_lora_rank|index_topk")
+_STATES = re.compile(
+    r"(n_)?mamba_(?!dt|.*bias).*|linear_.*(dim|heads|size)|ssm_state_size|state_size|conv_(kernel|L_cache|dim).*|n_groups"
+    r"|num_heads|expand|chunk_size|attention_head_dim|cca_time\d|hc_count|ple_(conv.*|embed_dim)|ngram_size|swa_.*"
+)
+_MEDIA = re.compile(
+    r"(image|video|audio|vision|document)(_start|_end)?_token_id|(temporal_)?patch_size|(spatial|temporal)_merge_size"
+    r"|tokens_per_second|position_id_per_seconds|seconds_per_chunk|n_window|downsample_mode"
+)
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
+# Fields that may stand beside rope_parameters, by the parameter that they give.
+_LOOSE = {
+    "rope_theta": "rope_theta rotary_emb_base rope_local_base_freq global_rope_theta local_rope_theta swa_rope_theta "
+    "compress_rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor rotary_pct",
+}
+_MARKS = {"rope_theta": 777.0, "partial_rotary_factor": 0.75}
+
+Make = Callable[..., Any]  # fields -> the language model's config, or None if transformers refuses them
+
+
+def model_types(*tasks: str) -> list[str]:
+    return sorted({name for task in tasks for name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")})
+
+
+def survey() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name in (*model_types(*GENERATIVE, *_ENCODERS), *_HEADLESS):
+                _visit(found, name, transformers.CONFIG_MAPPING[name])
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    for name, facts in found.items():
+        inner = facts
+        while inner.get("section"):
+            inner = found.get(inner["section_type"], {})
+        if inner.get("recurrent"):
+            inner["architectures"] = sorted({*inner.get("architectures", ()), *_architectures(name)})
+    kept = {name: {key: value for key, value in found[name].items() if value} for name in sorted(found)}
+    return {"transformers": transformers.__version__, "types": json.loads(json.dumps(kept))}
+
+
+def _architectures(model_type: str) -> list[str]:
+    """The classes of a model type that generate, without those that it borrows from another."""
+    tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in GENERATIVE]
+    prefix = model_type.replace("_", "").removesuffix("text")
+    names = {table[model_type] for table in tables if model_type in table}
+    return sorted(name for name in names if name.lower().replace("_", "").startswith(prefix))
+
+
+def _visit(found: dict[str, Any], name: str, cls: Any) -> None:
+    def make(**fields: Any) -> Any:
+        try:
+            return cls(**copy.deepcopy(fields)).get_text_config(decoder=True)
+        except Exception:
+            return None
+
+    if name in found or (text := make()) is None:
+        return
+    config = cls()
+    text = config.get_text_config(decoder=True)
+    sections = {key: value for key, value in vars(config).items() if isinstance(value, transformers.PreTrainedConfig)}
+    key = next((key for key, value in sections.items() if text is value or text is _thinker_text(value)), None)
+    if key is None:
+        found[name] = {**_fields(make, cls), "rope": _rope(make), **_rotation(make), "media": _media(config)}
+        return
+    inner = type(sections[key])
+    is_named = (
+        inner.model_type in transformers.CONFIG_MAPPING and transformers.CONFIG_MAPPING[inner.model_type] is inner
+    )
+    text_type = inner.model_type if is_named else f"{name}.{key}"
+    _visit(found, text_type, inner)
+    other = "gpt2" if text_type == "mistral" else "mistral"
+    own = inner().get_text_config(decoder=True)
+    found[name] = {
+        "section": key,
+        "section_type": text_type,
+        "any_type": getattr(make(**{key: {"model_type": other}}), "model_type", None) == other,
+        "flat": _value(make(vocab_size=777), "vocab_size") == 777,
+        "when_absent": _differences(text, own),
+        "when_given": _differences(make(**{key: {"model_type": inner.model_type}}) or own, own),
+        "media": _media(getattr(config, "thinker_config", config)),
+    }
+
+
+def _thinker_text(config: Any) -> Any:
+    return getattr(config, "text_config", None)
+
+
+def _value(config: Any, name: str) -> Any:
+    """None also for a value that differs from layer to layer, which transformers refuses to give."""
+    try:
+        return getattr(config, name)
+    except Exception:
+        return None
+
+
+def _is_recurrent(config: Any) -> bool:
+    kinds = {*(_value(config, "layer_types") or ()), *(_value(config, "layers_block_type") or ())}
+    return not _RECURRENT_LAYERS.isdisjoint(kinds) or any(
+        re.match("conv_L|.*mamba_|linear_conv", n) for n in vars(config)
+    )
+
+
+def _wanted(config: Any) -> list[str]:
+    patterns = [_LENGTHS, _LATENT, *[_STATES] * _is_recurrent(config)]
+    names = {*vars(config), *config.attribute_map, "max_position_embeddings"}
+    return [*_SIZES, *sorted(name for name in names if any(pattern.fullmatch(name) for pattern in patterns))]
+
+
+def _fields(make: Make, cls: Any) -> dict[str, Any]:
+    """A value is a default if the class declares it. One that it works out from others is left to the reader."""
+    bare = make()
+    declared = {field.name: field.default for field in dataclasses.fields(cls)}
+    defaults, names, ignored = {}, {}, []
+    for name in _wanted(bare):
+        value = _value(bare, name)
+        if type(value) not in (int, float, str):
+            continue
+        if declared.get(name) == value:
+            defaults[name] = value
+        elif type(value) is int and declared.get(name) is None:
+            twins = [cls.attribute_map.get(name, ""), *declared]
+            twins = [twin for twin in twins if twin not in _SIZES and declared.get(twin) == value]
+            twins.sort(key=lambda twin: not twin.startswith(("decoder", "num_decoder")))
+            for twin in twins:
+                if any(_value(make(**{twin: new}), name) == new for new in (2 * value, value // 2, value + 64)):
+                    names[name], defaults[name] = twin, value
+                    break
+        if type(value) is int and _value(make(**{name: 2 * value}), name) == value:
+            ignored.append(name)
+            if name == "head_dim" and value == declared.get("qk_rope_head_dim"):  # which cannot always be changed alone
+                names[name], defaults[name] = "qk_rope_head_dim", value
+    for name in (name for name in _wanted(bare) if name not in defaults and name not in ignored):
+        if _LENGTHS.fullmatch(name) and type(value := _value(bare, name)) is int:
+            defaults[name] = value
+    for name, twin in cls.attribute_map.items():  # an older name of a field that we read
+        if twin in defaults and name not in defaults:
+            names.setdefault(twin, name)
+    try:
+        head_size = getattr(bare, "head_dim", None)
+        per_head = bare.hidden_size // bare.num_attention_heads
+        is_plain = "head_dim" in defaults or head_size in (None, per_head)
+    except Exception:
+        is_plain = False
+    facts = {"defaults": defaults, "names": names, "ignored": ignored, "odd_heads": not is_plain}
+    return {**facts, "recurrent": _is_recurrent(bare)}
+
+
+def _differences(config: Any, own: Any) -> dict[str, Any]:
+    """What a wrapper changes in the defaults of its language model."""
+    changed = {name: _value(config, name) for name in _wanted(config) if _value(config, name) != _value(own, name)}
+    ours, theirs = _value(config, "rope_parameters"), _value(own, "rope_parameters")
+    if ours != theirs:
+        only_theta = {**ours, "rope_theta": 0} == {**(theirs or {}), "rope_theta": 0}
+        changed |= {"rope_theta": ours["rope_theta"]} if only_theta else {"rope_parameters": ours}
+    if "head_dim" in changed and changed["head_dim"] == config.hidden_size // config.num_attention_heads:
+        changed["head_dim"] = None
+    return changed
+
+
+def _media(config: Any) -> dict[str, Any]:
+    """Only for models that may have several position axes."""
+    if not config.model_type.startswith(("neomme", "glmga")) and not any(
+        "get_rope_index" in vars(value) for value in _classes(config)
+    ):
+        return {}
+    media: dict[str, Any] = {}
+    for key, names in (("vision_config", "size|second$"), ("audio_config", "n_window"), (None, "")):
+        section = config if key is None else getattr(config, key, None)
+        for name in (*vars(section), *section.attribute_map) if section else ():
+            if _MEDIA.fullmatch(name) and re.search(names, name) and getattr(section, name, None) is not None:
+                media.setdefault(name, getattr(section, name))
+    return dict(sorted(media.items()))
+
+
+def _code(config: Any) -> dict[str, Any]:
+    try:
+        return vars(importlib.import_module(type(config).__module__.replace("configuration_", "modeling_")))
+    except ImportError:
+        return {}
+
+
+def _classes(config: Any) -> list[type]:
+    return [value for value in _code(config).values() if isinstance(value, type)]
+
+
+def _by_layer(config: Any) -> dict[str, dict[str, Any]]:
+    parameters = _value(config, "rope_parameters") or {}
+    nested = sorted((name for name, value in parameters.items() if isinstance(value, dict)), reverse=True)
+    return {name: parameters[name] for name in nested} or {"": parameters}
+
+
+def _rope(make: Make) -> dict[str, Any]:
+    if not _value(make(), "rope_parameters"):
+        return {}
+    layers = _by_layer(make())
+    plain = {"rope_type": "default"}
+    if "mrope_section" in layers.get("", {}):
+        plain["mrope_section"] = layers[""]["mrope_section"]
+    given = {"rope_parameters": plain if "" in layers else {layer: dict(plain) for layer in layers}}
+    facts = {}
+    for layer, bare in layers.items():
+
+        def parameters(layer: str = layer, **fields: Any) -> dict[str, Any]:
+            return _by_layer(make(**fields)).get(layer, {})
+
+        filled = parameters(**given) or {key: bare[key] for key in _LOOSE if key in bare}
+        base = {key: value for key, value in filled.items() if value is not None and key not in plain}
+        loose, moved = {}, set()
+        for key, names in _LOOSE.items():
+            for name in names.split():
+                if parameters(**{name: _MARKS[key]}).get(key) == _MARKS[key]:
+                    moved.add(key)
+                    loose.setdefault(key, name)
+                elif parameters(**given, **{name: _MARKS[key]}).get(key) == _MARKS[key]:
+                    loose.setdefault(key, name)
+        pinned = {
+            key: value for key, value in bare.items() if key not in moved and (key, value) != ("rope_type", "default")
+        }
+        own = {
+            "filled": {**base, **{key: bare[key] for key in moved if key in bare and key not in base}},
+            "when_absent": {key: value for key, value in pinned.items() if value is not None},
+            "loose": None if loose == {key: key for key in _LOOSE} else {key: loose.get(key) for key in _LOOSE},
+            "unscaled": bool(layer)
+            and parameters(rope_scaling={"rope_type": "linear", "factor": 3.0}).get("factor") != 3,
+        }
+        facts[layer] = {key: value for key, value in own.items() if value}
+    return facts
+
+
+def _rotation(make: Make) -> dict[str, Any]:
+    """Which channels pair up in the model's `apply_rotary_pos_emb`, and whether a partial_rotary_factor counts."""
+    bare = make()
+    if not hasattr(bare, "rope_parameters") or hasattr(bare, "qk_rope_head_dim"):  # latent attention has two functions
+        return {}
+    layer = next(iter(_by_layer(bare)))
+    sizes = {"hidden_size": 128 * (_value(bare, "num_attention_heads") or 0), "head_dim": 128}
+    embeddings = [cls for cls in _classes(bare) if re.search("(?<!Vision)RotaryEmbedding$", cls.__name__)]
+    embeddings.sort(key=lambda cls: cls.__init__.__annotations__.get("config") not in (type(bare), type(bare).__name__))
+
+    def embedding(factor: float, sections: list[int] | None = None) -> Any:
+        own = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": factor}
+        own |= {"mrope_section": sections} if sections else {}
+        parameters = {name: dict(own) for name in _by_layer(bare)} if layer else own
+        config = make(**sizes, rope_parameters=parameters) or make(rope_parameters=parameters)
+        return embeddings[0](config)
+
+    def num_pairs(module: Any) -> int:
+        return len(getattr(module, f"{layer}_inv_freq" if layer else "inv_freq"))
+
+    for sections, shape in ((None, (1, 1)), ([22, 22, 20], (3, 1, 1))):
+        try:
+            whole = embedding(1.0, sections)
+            q = torch.arange(2.0 * num_pairs(whole)).cos().view(1, 1, 1, -1)
+            cos, sin = whole(q, torch.full(shape, 3), *[layer] * bool(layer))
+            got = _code(bare)["apply_rotary_pos_emb"](q, q, cos, sin)[0]
+        except Exception:
+            continue
+        try:
+            partial = num_pairs(embedding(0.5, sections and [11, 11, 10])) < num_pairs(whole)
+        except Exception:
+            partial = False
+        return {"pairing": _pairing(q.flatten(), got.flatten()), "partial": partial}
+    return {}
+
+
+def _pairing(q: torch.Tensor, got: torch.Tensor) -> str | None:
+    turn = torch.polar(torch.ones(1), 3 * 100 ** -(torch.arange(0, len(q), 2) / len(q)))
+    halves, adjacent = torch.complex(*q.chunk(2)) * turn, torch.complex(q[::2], q[1::2]) * turn
+    results = {
+        "halves": torch.cat([halves.real, halves.imag]),
+        "adjacent": torch.view_as_real(adjacent).flatten(),
+        "adjacent_to_halves": torch.cat([adjacent.real, adjacent.imag]),
+    }
+    return next((name for name, result in results.items() if torch.allclose(result, got, atol=1e-4)), None)
+
+
+def as_text(result: dict[str, Any]) -> str:
+    """A line for each type, so that a new release of transformers gives a diff that can be read."""
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in result["types"].items())
+    return f'{{"transformers": "{result["transformers"]}", "types": {{\n{lines}\n}}}}\n'
+
+
+if __name__ == "__main__":
+    SURVEY.write_text(as_text(survey()))

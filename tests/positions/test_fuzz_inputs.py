@@ -48,7 +48,7 @@ def use(layout):
     except ValueError as error:
         raise AssertionError(f"a layout that was accepted does not survive pickling: {error}") from error
     assert again == layout
-    if layout._stop < MAX_SERVED:
+    if layout.num_placed < MAX_SERVED:
         assert torch.equal(layout.truncated().dense(), layout.dense().long())
         assert layout.after_text(3).num_tokens == layout.num_tokens + 3
 

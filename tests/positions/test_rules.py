@@ -1,21 +1,23 @@
 """Random prompts, intervals and padding, against transformers' own code."""
 
+import copy
+import functools
 import importlib
+import inspect
 import os
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from prelayer import build_layout, known_families, position_ids
-from prelayer.positions.model import model_of
-from prelayer.positions.prompts import Part, Writer, kinds_of
+from prelayer.positions.made_up import Part
+from prelayer.positions.rules import rule_of
 from prelayer.testing import assert_same_positions
 from prelayer.testing.cases import random_case
 from support import read_cases
-
-transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="other releases give other positions")
 
 EXAMPLES = int(os.environ.get("PRELAYER_EXAMPLES", 100)) // 3
 CONFIGS = {}
@@ -26,8 +28,35 @@ CONFIGS["glmga"] = CONFIGS["glm46v"]
 
 
 def upstream(model_type, settings):
-    """The config as a dict, and a model without weights."""
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    """The config as a dict, and a model without weights.
+
+    From 5.27 on, every difference is a failure. An earlier release is left out only for a model type that it lacks, or
+    for which it does not give the stored positions of 5.27.1.
+    """
+    if Version(transformers.__version__) < Version("5.27") and not gives_the_stored_positions(model_type):
+        pytest.skip(f"transformers {transformers.__version__} lacks {model_type}, or places it as 5.27 no longer does")
+    return without_weights(model_type, settings)
+
+
+@functools.cache
+def gives_the_stored_positions(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        return False
+    for case in (case for case in read_cases("positions.jsonl") if case["model_type"] == model_type):
+        theirs = without_weights(model_type, case["config"])[1]
+        taken = inspect.signature(theirs.get_rope_index).parameters
+        inputs = {name: torch.tensor(value) if isinstance(value, list) else value for name, value in case.items()}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+            inputs[name] = inputs[name][None]
+        positions, _ = theirs.get_rope_index(**{name: inputs[name] for name in inputs if name in taken})
+        if positions[:, 0].tolist() != case["positions"]:
+            return False
+    return True
+
+
+def without_weights(model_type, settings):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     fields = config.to_dict()
     if model_type == "neomme":
         processor = object.__new__(transformers.NeoMMEProcessor)
@@ -50,10 +79,10 @@ def test_random_batches(model_type):
     rng = random.Random(model_type)
     for settings in CONFIGS[model_type]:
         fields, theirs = upstream(model_type, settings)
-        model = model_of(fields, True)
+        model = rule_of(fields, True)
         for _ in range(EXAMPLES):
-            case = random_case(rng, model, kinds_of(model), max_rows=3)
-            inputs = Writer(model, case.rows).inputs(case.pad_left)
+            case = random_case(rng, model, model.kinds, max_rows=3)
+            inputs = model.made_up(case.rows).inputs(case.pad_left)
             positions, deltas = position_ids(fields, **inputs)
             expected, expected_deltas = theirs.get_rope_index(**inputs)
             assert positions.dtype == expected.dtype
@@ -72,12 +101,12 @@ def test_random_batches(model_type):
 def test_after_text_and_truncated(model_type):
     rng = random.Random(model_type)
     fields, theirs = upstream(model_type, CONFIGS[model_type][-1])
-    model = model_of(fields, True)
+    model = rule_of(fields, True)
     for _ in range(2 * EXAMPLES):
-        (parts,) = random_case(rng, model, kinds_of(model), max_rows=1).rows
+        (parts,) = random_case(rng, model, model.kinds, max_rows=1).rows
         count = rng.choice([1, 3, 250, 4000])
-        layout = build_layout(fields, **Writer(model, [parts]).inputs()).after_text(count)
-        expected, delta = theirs.get_rope_index(**Writer(model, [(Part("text", count), *parts)]).inputs())
+        layout = build_layout(fields, **model.made_up([parts]).inputs()).after_text(count)
+        expected, delta = theirs.get_rope_index(**model.made_up([(Part("text", count), *parts)]).inputs())
         assert torch.equal(layout.dense(), expected[:, 0]), parts
         assert layout.delta == delta.item()
         assert torch.equal(layout.truncated().dense(), expected[:, 0].long())
@@ -87,6 +116,7 @@ def test_after_text_and_truncated(model_type):
 
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_defaults_are_those_of_the_config_class(model_type):
+    upstream(model_type, {})
     config = transformers.AutoConfig.for_model(model_type)
     config = getattr(config, "thinker_config", config)
     sections = [config, getattr(config, "vision_config", None), getattr(config, "audio_config", None)]
@@ -96,6 +126,13 @@ def test_defaults_are_those_of_the_config_class(model_type):
             assert values[0] == default, name
         else:  # the class lacks it, and only `prelayer show` and `check` read it
             assert name == "temporal_patch_size" or name.endswith(("_start_token_id", "_end_token_id"))
+
+
+def test_every_family_has_cases():
+    assert {name for name in known_families() if name in transformers.CONFIG_MAPPING} <= {
+        *CONFIGS,
+        *(f"{name}_thinker" for name in CONFIGS),
+    }
 
 
 def test_a_transformers_config_object():

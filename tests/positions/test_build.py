@@ -1,5 +1,6 @@
 """Positions of every family, against the values that transformers 5.27.1 gave."""
 
+import base64
 import inspect
 import pickle
 import random
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from prelayer import (
-    Family,
     InputState,
     Layout,
     Media,
@@ -19,13 +19,11 @@ from prelayer import (
     known_families,
     place_media,
     position_ids,
-    register_family,
     sequence_boundaries,
 )
 from prelayer.config import load_config, reader
-from prelayer.positions import build, families
-from prelayer.positions.model import model_of
-from prelayer.positions.prompts import Writer, kinds_of
+from prelayer.positions import build
+from prelayer.positions.rules import rule_of
 from prelayer.testing.cases import random_case
 from support import FIXTURES, P_DELTA, FixedModel, P, batch_of, read_cases, reference_positions
 
@@ -97,10 +95,10 @@ def test_position_ids_of_every_case(device, either_path):
 @pytest.mark.parametrize("case", {c["model_type"]: c for c in CASES}.values(), ids=lambda case: case["model_type"])
 def test_the_op_expands_random_batches_as_the_host_does(device, case, monkeypatch):
     rng, config, fill_on_host = random.Random(case["name"]), config_of(case), build.fill_on_host
-    model = model_of(config, True)
+    model = rule_of(config, True)
     for _ in range(8):
-        rows, pad_left = random_case(rng, model, kinds_of(model), max_rows=4)
-        inputs = Writer(model, rows).inputs(pad_left)
+        rows, pad_left = random_case(rng, model, model.kinds, max_rows=4)
+        inputs = model.made_up(rows).inputs(pad_left)
         monkeypatch.setattr(build, "fill_on_host", fill_on_host)
         expected = position_ids(config, index_row=True, **inputs)
         # A batch on a GPU must never come to the host's loop.
@@ -375,12 +373,15 @@ def test_a_text_model_has_one_axis(config):
     assert position_ids(config, [[7, 7, 7]], [[0, 1, 1]])[0].tolist() == [[[0, 0, 1]]]
 
 
-def test_a_family_from_outside(request):
-    config = {"model_type": "mine", "text_config": {"rope_scaling": {"mrope_section": [2, 1, 1]}}}
-    with pytest.raises(ValueError, match="'mine' is unknown.*register_family.*glm4v.*qwen2_vl"):
-        build_layout(config, [1])
-    register_family("mine", Family(defaults={"image_token_id": 9, "spatial_merge_size": 1}))
-    request.addfinalizer(lambda: families._FAMILIES.pop("mine"))
-    assert torch.equal(build_layout(config, [0, 0, *[9] * 6, 0, 0], image_grid_thw=[[1, 2, 3]]).dense(), P)
-    with pytest.raises(ValueError, match="replace=True"):
-        register_family("mine", Family())
+def test_pickles_of_the_first_release_open_and_are_still_written_the_same():
+    formats = set()
+    for stored in read_cases("layouts.jsonl"):
+        case, data = NAMED[stored["name"]], base64.b64decode(stored["pickle"])
+        layout, inputs = pickle.loads(data), inputs_of(case)
+        expected = expected_of(case, 5)
+        assert layout.dense(0, expected.size(1)).tolist() == expected.tolist(), case["name"]
+        assert layout.__reduce__() == build_layout(config_of(case), **inputs).__reduce__()
+        longer = {key: [0] * 7 + inputs[key] for key in ("input_ids", "mm_token_type_ids") if key in inputs}
+        assert layout.after_text(7) == build_layout(config_of(case), **inputs | longer)
+        formats.add(layout.__reduce__()[1][0])
+    assert formats == {1, 2}

@@ -79,7 +79,10 @@ def place(*media, config=QWEN, num_tokens=10):
         (lambda: build_layout({"model_type": "minicpmv4_7"}, [1], target_sizes=[[4, 4]]), "no image_token_id"),
         (lambda: build_layout({"model_type": "neomme"}, [5, 6, 6, 6, 7, 6]), "needs 6 tokens.*has 4"),
         (lambda: build_layout({"model_type": "qwen2_vl_text"}, P_IDS, image_grid_thw=P_GRID), "whole model's config"),
-        (lambda: build_layout({"model_type": "Qwen2_VL"}, P_IDS, image_grid_thw=P_GRID), "not read as 'qwen2_vl'"),
+        (
+            lambda: build_layout({"model_type": "Qwen2_VL"}, P_IDS, image_grid_thw=P_GRID),
+            "'Qwen2_VL', which is unknown",
+        ),
         (lambda: build_layout({}, P_IDS, image_grid_thw=P_GRID), "needs a model_type"),
         (lambda: build_layout({}, P_IDS, target_sizes=[[4, 4]]), "needs a model_type"),
         (lambda: build_layout({"model_type": "qwen3_5_text"}, P_IDS, target_sizes=[[4, 4]]), "part of qwen3_5;"),

@@ -1,4 +1,4 @@
-"""Rotary.from_config against transformers."""
+"""The reader of rope fields, through Rotary.from_config, against transformers."""
 
 import copy
 import importlib
@@ -8,10 +8,16 @@ import pytest
 import torch
 import transformers
 from prelayer import Rotary
-from prelayer.config.rotary_families import FAMILIES
+from prelayer.models.language import LanguageModel
+from prelayer.models.table import ROWS
 from support import read_cases
 
 CASES = read_cases("rotary.jsonl")
+
+
+def need(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} lacks {model_type}")
 
 
 def config_of(case):
@@ -38,8 +44,7 @@ def test_rotations_match_transformers(device, case):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_a_transformers_config_gives_the_same(case):
-    if transformers.__version__ < "5.27":
-        pytest.skip("needs the model types of transformers 5.27")
+    need(case["model_type"])
     config = transformers.AutoConfig.for_model(case["model_type"], **copy.deepcopy(case["config"]))
     assert_same(rope_of(case, config), rope_of(case, config_of(case)))
 
@@ -52,32 +57,49 @@ def assert_same(a, b):
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8}
 
 
-@pytest.mark.parametrize("sizes", [{}, SIZES], ids=["bare", "sized"])
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
-    if transformers.__version__ < "5.27":
-        pytest.skip("needs the model types of transformers 5.27")
-    text = transformers.AutoConfig.for_model(model_type)
-    text = getattr(text, "thinker_config", text).get_text_config()
-    filled = {**type(text)(**sizes).to_dict(), "model_type": model_type}
-
-    def outcome(config):
-        try:
-            rope = Rotary.from_config(config, "full_attention")
-        except ValueError as error:  # some defaults do not fit each other
-            return str(error)
-        return rope.inv_freq.tolist(), rope.axes.tolist(), rope.scale, repr(rope)
-
-    assert outcome({"model_type": model_type, **sizes}) == outcome(filled)
-    assert FAMILIES[model_type].max_position_embeddings == filled["max_position_embeddings"]
+ROTATING = [name for name, row in ROWS.items() if row.rotates]
 
 
-@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.section_layout])
-def test_text_models_rotate_as_their_own_code_does(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **SIZES).get_text_config()
+def their_code(config):
     code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    (embedding,) = (value for name, value in vars(code).items() if name.endswith("RotaryEmbedding"))
-    layer = ["sliding_attention"] if model_type == "gemma3" else []
+    names = [name for name in vars(code) if name.endswith("RotaryEmbedding") and "Vision" not in name]
+    return code, getattr(code, next((name for name in names if "Text" in name), names[0]))
+
+
+@pytest.mark.parametrize("sizes", [{}, SIZES], ids=["bare", "sized"])
+@pytest.mark.parametrize("model_type", ROTATING)
+def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
+    need(model_type)
+    row, fields = ROWS[model_type], dict(sizes)
+    layer = ["full_attention"] if "full_attention" in row.rope or model_type == "cohere_compass_text" else []
+    if model_type == "cohere_compass_text":  # whose class has no default that it can run with
+        fields["rope_parameters"] = {"full_attention": {"rope_type": "default", "rope_theta": 9.0}}
+    if model_type == "hunyuan_vl_text":
+        fields["rope_parameters"] = {"rope_type": "default", "mrope_section": [16] * 4}
+    if (model_type, sizes) == ("glm4_moe", {}) or model_type in ("glm4v_moe_text", "qwen3_omni_moe_text"):
+        fields["head_dim"] = 128  # their default heads have an odd number of channels to turn
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+    prefix = f"{layer[0]}_" if layer else ""
+    theirs = their_code(config)[1](config)
+    expected = getattr(theirs, f"{prefix}inv_freq").sort(descending=True).values  # ERNIE stores them shuffled
+    if isinstance(row.mrope_section, tuple):
+        default = theirs.mrope_section[layer[0]] if layer else theirs.mrope_section
+        assert list(row.mrope_section) == list(default)
+        if sum(default) != len(expected):  # the class's defaults do not fit each other
+            with pytest.raises(ValueError, match=f"add up to {sum(default)}"):
+                Rotary.from_config({"model_type": model_type, **fields}, *layer)
+            fields["rope_parameters"] = {"mrope_section": [len(expected) - 2, 1, 1]}
+    rope = Rotary.from_config({"model_type": model_type, **fields}, *layer)
+    assert torch.equal(rope.inv_freq, expected)
+    assert rope.scale == pytest.approx(getattr(theirs, f"{prefix}attention_scaling"))
+    assert LanguageModel({"model_type": model_type}).get("max_position_embeddings") == config.max_position_embeddings
+
+
+@pytest.mark.parametrize("model_type", [name for name in ROTATING if not ROWS[name].section_layout])
+def test_text_models_rotate_as_their_own_code_does(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **SIZES)
+    code, embedding = their_code(config)
+    layer = ["sliding_attention"] if model_type == "gemma3_text" else []
     rope, positions = Rotary.from_config(config, *layer), torch.tensor([[0, 7, 1999]])
     q = torch.randn(1, 2, 3, rope.head_size)
     cos, sin = embedding(config)(q, positions, *layer)

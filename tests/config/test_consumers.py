@@ -1,11 +1,14 @@
 """A `load_config` result, handed to the rest of the package."""
 
+import copy
 import math
 
 import pytest
 import torch
+import transformers
 from prelayer import Rotary, build_layout, get_rope_state, load_config
 from support.config_samples import GTE, JINA, LLAMA, NOMIC, SNOWFLAKE, YARN, model
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
 def frequencies(base, dim):
@@ -33,7 +36,7 @@ def test_rotary_from_the_encoder_rules(fields, expected):
     "fields, overrides, theta",
     [
         ({}, None, 500),
-        ({"rope_theta": 9}, None, 9),
+        ({"rope_theta": 9}, None, 500),
         ({}, {"rope_theta": 9}, 9),
         ({"rope_theta": 7}, {"rope_theta": 9}, 9),
     ],
@@ -45,11 +48,32 @@ def test_rotary_and_the_config_agree_on_theta(fields, overrides, theta):
     torch.testing.assert_close(Rotary.from_config(config).inv_freq, frequencies(theta, 16))
 
 
+@pytest.mark.parametrize("name", ["rope_parameters", "rope_scaling"])
+def test_of_two_thetas_every_reader_takes_that_of_transformers(name):
+    fields = {**LLAMA, "rope_theta": 9.0, name: {"rope_type": "default", "rope_theta": 500.0}}
+    assert transformers.LlamaConfig(**copy.deepcopy(fields)).rope_parameters["rope_theta"] == 500
+    config = load_config(fields)
+    assert config.model_config.hf_config.rope_theta == 500
+    assert "rope_theta is 9.0" in config.warnings[0]
+    torch.testing.assert_close(Rotary.from_config(config).inv_freq, frequencies(500, 16))
+    torch.testing.assert_close(Rotary.from_config(fields).inv_freq, frequencies(500, 16))
+
+
+def test_yarn_was_trained_on_the_stated_length_unless_it_names_another():
+    fields = {**LLAMA, "max_position_embeddings": 32768, "rope_scaling": {"rope_type": "yarn", "factor": 2.0}}
+    config = load_config(fields)
+    assert config.model_config.max_model_len == 65536
+    theirs = LlamaRotaryEmbedding(transformers.LlamaConfig(**copy.deepcopy(fields)))
+    assert theirs.config.rope_parameters["original_max_position_embeddings"] == 32768
+    for source in (fields, config):
+        assert torch.equal(Rotary.from_config(source).inv_freq, theirs.inv_freq)
+
+
 def test_theta_inside_rope_scaling_yields_to_an_override():
     fields = {**LLAMA, "rope_scaling": {"rope_type": "linear", "factor": 2, "rope_theta": 500}}
     config = load_config(fields, hf_overrides={"rope_theta": 9})
     torch.testing.assert_close(Rotary.from_config(config).inv_freq, frequencies(9, 16) / 2)
-    assert "would use the 500 in rope_scaling" in config.warnings[0]
+    assert config.warnings == []
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4}

@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from prelayer import Rotary
 from prelayer.models.language import LanguageModel
 from prelayer.models.table import ROWS
@@ -70,6 +71,8 @@ def their_code(config):
 @pytest.mark.parametrize("model_type", ROTATING)
 def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
     need(model_type)
+    if model_type == "cohere_compass_text" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("earlier releases have other default sections")
     row, fields = ROWS[model_type], dict(sizes)
     layer = ["full_attention"] if "full_attention" in row.rope or model_type == "cohere_compass_text" else []
     if model_type == "cohere_compass_text":  # whose class has no default that it can run with

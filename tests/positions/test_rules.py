@@ -31,17 +31,18 @@ def upstream(model_type, settings):
     """The config as a dict, and a model without weights.
 
     From 5.27 on, every difference is a failure. An earlier release is left out only for a model type that it lacks, or
-    for which it does not give the stored positions of 5.27.1.
+    if it does not give the stored positions of 5.27.1 for the types that share its kind of video.
     """
-    if Version(transformers.__version__) < Version("5.27") and not gives_the_stored_positions(model_type):
-        pytest.skip(f"transformers {transformers.__version__} lacks {model_type}, or places it as 5.27 no longer does")
+    if Version(transformers.__version__) < Version("5.27"):
+        kinds = {name: (family.rule, family.video) for name, family in known_families().items()}
+        alike = [name for name in CONFIGS if kinds[name] == kinds[model_type] and name in transformers.CONFIG_MAPPING]
+        if model_type not in alike or not all(map(gives_the_stored_positions, alike)):
+            pytest.skip(f"transformers {transformers.__version__} lacks {model_type}, or places it differently")
     return without_weights(model_type, settings)
 
 
 @functools.cache
 def gives_the_stored_positions(model_type):
-    if model_type not in transformers.CONFIG_MAPPING:
-        return False
     for case in (case for case in read_cases("positions.jsonl") if case["model_type"] == model_type):
         theirs = without_weights(model_type, case["config"])[1]
         taken = inspect.signature(theirs.get_rope_index).parameters
@@ -49,7 +50,10 @@ def gives_the_stored_positions(model_type):
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
             inputs[name] = inputs[name][None]
-        positions, _ = theirs.get_rope_index(**{name: inputs[name] for name in inputs if name in taken})
+        try:
+            positions, _ = theirs.get_rope_index(**{name: inputs[name] for name in inputs if name in taken})
+        except ValueError:  # it wants its prompts written in another way
+            return False
         if positions[:, 0].tolist() != case["positions"]:
             return False
     return True

@@ -10,7 +10,6 @@ from typing import Any
 from prelayer._checks import show
 
 MAX_JSON_BYTES = 32 * 2**20
-MAX_DEPTH = 64
 
 
 def read_bytes(path: Path, limit: int, *, may_wait: bool = False) -> bytes:

@@ -11,7 +11,7 @@ from prelayer import _host
 from prelayer._checks import INT32_MAX
 from prelayer.ops.library import announce
 from prelayer.ops.tables import POSITION_ENTRY, pack_header, pack_position_entry
-from prelayer.positions.packing import Prompt
+from prelayer.positions.items import Prompt
 from prelayer.positions.spans import ONE_ROW, Spans, to_word
 
 _prepare_positions = torch.ops.prelayer.prepare_positions.default

@@ -70,6 +70,7 @@ bool read(PyObject* object, Value& value) {
 // calls this, so it does without pybind11's dispatch.
 PyObject* geometry(PyObject*, PyObject* pair) try {
   static const py::handle needs_gradients = PyUnicode_InternFromString("requires_grad");
+  if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2) Py_RETURN_NONE;
   std::array<int64_t, 6> words[2];
   for (const int i : {0, 1}) {
     const py::handle tensor = PyTuple_GET_ITEM(pair, i);

@@ -2,8 +2,6 @@
 
 import json
 import stat
-import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +57,3 @@ def read_object(path: Path, *, may_wait: bool = False) -> dict[str, Any]:
 def without_point(value: Any) -> Any:
     """JSON has one kind of number, and some writers spell 4096 as 4096.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def misspelt(word: str | None, known: Iterable[str]) -> str | None:
-    """The known word that `word` differs from only in case, character width, outer spaces or a final period."""
-    if word is None or word in (known := list(known)):
-        return None
-    bare = unicodedata.normalize("NFKC", word).strip().rstrip(".").casefold()
-    return next((name for name in known if name.casefold() == bare), None)

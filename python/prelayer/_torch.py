@@ -1,7 +1,7 @@
 """Every private name of torch that prelayer uses. Where one is only a shorter way, the public way stands in for it."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +67,6 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
 
-def written_arguments(op: Any) -> Iterable[tuple[int, str]]:
-    """The position and name of each."""
-    return ((i, argument.name) for i, argument in enumerate(op._schema.arguments) if argument.is_write)
+def schema_arguments(op: Any) -> list[Any]:
+    """Each has a `name`, a `default_value` and `is_write`."""
+    return list(op._schema.arguments)

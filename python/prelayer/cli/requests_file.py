@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from prelayer._checks import show, whole
-from prelayer._files import misspelt, parse_object, read_text, without_point
+from prelayer._files import parse_object, read_text, without_point
 from prelayer._text import shortened
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.schema import PromptAdapterRequest
@@ -113,7 +113,7 @@ def _checked_fields(request: dict[str, Any]) -> dict[str, Any]:
         if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise TypeError(f"messages[{i}] must have a string role and content, got {show(message)}")
         # A chat template would copy "User" into the prompt as a role that the model has never seen.
-        if role := misspelt(message["role"], _ROLES):
+        if (role := message["role"].strip().lower()) in _ROLES and role != message["role"]:
             raise ValueError(f"messages[{i}] has role {show(message['role'])}; write {role!r}")
     if ids := fields.get("prompt_token_ids"):
         fields["prompt_token_ids"] = [whole(f"prompt_token_ids[{i}]", without_point(x)) for i, x in enumerate(ids)]

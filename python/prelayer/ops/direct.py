@@ -22,7 +22,7 @@ def fastest(name: str) -> Callable[..., None]:
     op: Callable[..., None] = getattr(torch.ops.prelayer, name).default
     if not AVAILABLE:
         return op
-    written = [i for i, argument in _torch.written_arguments(op) if not argument.endswith("_table")]
+    written = [i for i, a in enumerate(_torch.schema_arguments(op)) if a.is_write and not a.name.endswith("_table")]
     direct = _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
 
     def call(*arguments: Any) -> None:

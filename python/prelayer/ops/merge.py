@@ -7,8 +7,7 @@ from torch import Tensor
 
 from prelayer._checks import show
 from prelayer._torch import check_value
-from prelayer.ops import library  # noqa: F401  (defines the namespace)
-from prelayer.ops.fake_checks import check_indices, check_rank
+from prelayer.ops.fakes import check_indices, check_rank
 from prelayer.ops.tangents import refuse_tangents
 
 _NAME = "prelayer::merge_embeds"

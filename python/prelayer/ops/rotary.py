@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from prelayer._torch import check_value
-from prelayer.ops import library  # noqa: F401  (defines the ops)
-from prelayer.ops.fake_checks import check_device
+from prelayer.ops.fakes import check_device, register_fake
 
 
-def _check(positions: Tensor, head_dim: int, heads_first: bool, others: dict[str, Any], **heads: Tensor | None) -> None:
-    given = {name: tensor for name, tensor in heads.items() if tensor is not None}
-    others = {name: tensor for name, tensor in others.items() if tensor is not None}
-    check_device(next(iter(given.values())), positions=positions, **given, **others)
+def _check(positions: Tensor, head_dim: int, heads_first: bool, **rest: Any) -> None:
+    tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor)}
+    given = {name: tensor for name, tensor in tensors.items() if name in ("q", "k", "qkv")}
+    check_device(next(iter(given.values())), positions=positions, **tensors)
     batched = int(positions.dim() == 3)
     for name, x in given.items():
         flat = x.dim() == batched + 2 and not heads_first
@@ -27,49 +26,9 @@ def _check(positions: Tensor, head_dim: int, heads_first: bool, others: dict[str
         )
 
 
-@torch.library.register_fake("prelayer::apply_rope")
-def _apply_rope(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    frequencies: Tensor,
-    axes: Tensor,
-    head_dim: int,
-    reads_adjacent: bool = False,
-    writes_adjacent: bool = False,
-    offset: int = 0,
-    scale: float = 1.0,
-    heads_first: bool = False,
-    transposed: bool = False,
-) -> tuple[Tensor, Tensor]:
-    _check(positions, head_dim, heads_first, {"frequencies": frequencies, "axes": axes}, q=q, k=k)
+def _fake(q: Tensor, k: Tensor | None, **rest: Any) -> tuple[Tensor, Tensor]:
+    _check(q=q, k=k, **rest)
     return torch.empty_like(q), q.new_empty(0) if k is None else torch.empty_like(k)
-
-
-@torch.library.register_fake("prelayer::apply_rope_")
-def _apply_rope_in_place(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    frequencies: Tensor,
-    axes: Tensor,
-    head_dim: int,
-    reads_adjacent: bool = False,
-    writes_adjacent: bool = False,
-    offset: int = 0,
-    scale: float = 1.0,
-    heads_first: bool = False,
-    q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 1e-6,
-) -> None:
-    others = {"frequencies": frequencies, "axes": axes, "q_norm": q_norm, "k_norm": k_norm}
-    _check(positions, head_dim, heads_first, others, q=q, k=k)
-
-
-@torch.library.register_fake("prelayer::apply_rope_qkv_")
-def _apply_rope_qkv(positions: Tensor, qkv: Tensor, num_heads: int, num_kv_heads: int, *rest: Any, **more: Any) -> None:
-    _apply_rope_in_place(positions, qkv, None, *rest, **more)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -89,4 +48,7 @@ def _backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, 
     return None, q_grad, k_grad if ctx.has_k else None, *[None] * 9
 
 
+register_fake("apply_rope", _fake)
+register_fake("apply_rope_", _check)
+register_fake("apply_rope_qkv_", _check)
 torch.library.register_autograd("prelayer::apply_rope", _backward, setup_context=_save)

@@ -1,10 +1,30 @@
-"""Checks that the fakes share. Each compares devices with `anchor`'s.
+"""What the fakes share. Each check compares devices with `anchor`'s.
 
 That is not only for tracing: a single meta tensor sends a real call to the fake, which would do nothing.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from prelayer._torch import schema_arguments
+from prelayer.ops import library  # noqa: F401  (defines the ops)
+
+
+def defaults_of(name: str) -> dict[str, Any]:
+    """Every argument of an op, in order."""
+    return {a.name: a.default_value for a in schema_arguments(getattr(torch.ops.prelayer, name).default)}
+
+
+def register_fake(name: str, fake: Callable[..., Any]) -> None:
+    """`fake` gets every argument of the op's schema by name, so it need name only those that it reads."""
+    defaults = defaults_of(name)
+
+    @torch.library.register_fake(f"prelayer::{name}")
+    def _(*args: Any, **kwargs: Any) -> Any:
+        return fake(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
 
 
 def check_device(anchor: Tensor, **tensors: Tensor) -> None:

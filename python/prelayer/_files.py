@@ -3,15 +3,12 @@
 import json
 import os
 import stat
-import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from prelayer._checks import show
 
 MAX_JSON_BYTES = 32 * 2**20
-MAX_DEPTH = 64
 
 
 def checked_status(path: Path, *, may_wait: bool = False) -> os.stat_result:
@@ -66,11 +63,3 @@ def read_object(path: Path, *, may_wait: bool = False) -> dict[str, Any]:
 def without_point(value: Any) -> Any:
     """JSON has one kind of number, and some writers spell 4096 as 4096.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def misspelt(word: str | None, known: Iterable[str]) -> str | None:
-    """The known word that `word` differs from only in case, character width, outer spaces or a final period."""
-    if word is None or word in (known := list(known)):
-        return None
-    bare = unicodedata.normalize("NFKC", word).strip().rstrip(".").casefold()
-    return next((name for name in known if name.casefold() == bare), None)

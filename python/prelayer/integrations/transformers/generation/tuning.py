@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
-from prelayer.integrations.transformers.classes import with_global
+from prelayer.integrations.transformers.patching.classes import with_global
 from prelayer.integrations.transformers.generation import internals, kernels
 
 _TOWER_ATTENTION = "prelayer_flash"  # a tower makes one call for all its pictures if the name has "flash" in it

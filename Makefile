@@ -11,12 +11,14 @@ SANITIZE_TESTS := $(wildcard $(patsubst %,tests/*/test_%.py,admission bad_input 
 .PHONY: demo peers test stress sanitize lint format bench dist check-dist clean
 
 demo: $(INSTALLED)
-	$(BIN)/prelayer generate
+	$(BIN)/python examples/demo/pictures.py
+	$(BIN)/prelayer generate --model HuggingFaceTB/SmolVLM-256M-Instruct --requests examples/demo/requests.jsonl
 
 peers: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers
 
 test: $(INSTALLED)
+	sh scripts/test_with_torchvision.sh $(BIN)/python
 	$(BIN)/python -m pytest
 
 stress: $(INSTALLED)

@@ -49,7 +49,7 @@ def image_job(device: torch.device) -> tuple[Any, list[Request]]:
 
 
 def text_job(device: torch.device) -> tuple[Any, list[Request]]:
-    """On a GPU, Qwen2.5-3B; 256 prompts of 100 to 900 tokens; 64 new. On a CPU, SmolLM2-135M; 96 of 8 to 120; 24 new."""
+    """GPU: Qwen2.5-3B; 256 prompts of 100 to 900 tokens; 64 new. CPU: SmolLM2-135M; 96 of 8 to 120; 24 new."""
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     model_type, values, vocab_size, count, lengths, new = {
         "cuda": ("qwen2", (2048, 11008, 36, 16, 2), 151936, 256, (100, 900), 64),

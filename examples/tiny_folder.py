@@ -14,9 +14,8 @@ TEMPLATE = (
 )
 
 
-def word_tokenizer(special: list[str]) -> transformers.PreTrainedTokenizerFast:
-    """A token for each of `special` and then of WORDS."""
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(special + WORDS)}, "<unk>"))
+def word_tokenizer(special: list[str], words: list[str]) -> transformers.PreTrainedTokenizerFast:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(special + words)}, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens([word for word in special if word.startswith("<")])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
@@ -39,7 +38,7 @@ def save_tiny_llava(folder: Path) -> None:
     model.save_pretrained(folder)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
-        word_tokenizer(SPECIAL),
+        word_tokenizer(SPECIAL, WORDS),
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,

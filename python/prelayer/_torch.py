@@ -70,3 +70,8 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def schema_arguments(op: Any) -> list[Any]:
     """Each has a `name`, a `default_value` and `is_write`."""
     return list(op._schema.arguments)
+
+
+def flash_attention(*arguments: Any, **options: Any) -> Any:
+    """The op behind torch.nn.attention.varlen, whose own arguments differ in each of torch 2.10 to 2.13."""
+    return torch.ops.aten._flash_attention_forward(*arguments, **options)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 import struct
 import zipfile
 
@@ -11,7 +10,6 @@ import torch
 from prelayer import Rotary, known_families, load_config, load_embeds, load_soft_prompt
 from prelayer.cli import main
 from prelayer.cli.inspect import SECTIONS
-from prelayer.cli.requests_file import read_requests
 from prelayer.config import hub
 from safetensors.torch import save
 from support import adapter_path, read_cases
@@ -55,26 +53,6 @@ def test_sentence_bert_configs(tmp_path):
         assert load_config(rng.choice(EVERY_RULE), tmp_path / "sentence.json").model_config.max_model_len > 0
 
     fuzz(attempt, 200, ERRORS)
-
-
-def test_requests_files(tmp_path):
-    shutil.copytree(adapter_path("multitask"), tmp_path / "tasks")
-    (tmp_path / "rows").write_bytes(save({"x": ROWS}))
-    samples = [
-        {"prompt": "a", "adapter": "tasks", "task_id": 1},
-        {"messages": [{"role": "user", "content": "b"}]},
-        {"prompt_token_ids": [1, 2, 3]},
-        {"prompt_embeds": "rows"},
-    ]
-
-    def attempt(rng):
-        line = spoilt_json(rng, rng.choice(samples), keys=["adapter", "prompt", "task_id"])
-        (tmp_path / "requests.jsonl").write_bytes(b'{"prompt": "first"}\n' + line)
-        first, *others = read_requests(tmp_path / "requests.jsonl")
-        assert (first.fields, first.error) == ({"prompt": "first"}, None)
-        assert all(len(other.error or "") < MAX_MESSAGE for other in others)
-
-    fuzz(attempt, 600, ValueError)
 
 
 def spoilt_safetensors(rng, data):

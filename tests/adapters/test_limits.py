@@ -9,7 +9,6 @@ import zipfile
 import pytest
 import torch
 from prelayer import Media, build_layout, load_config, load_embeds, load_soft_prompt, place_media
-from prelayer.cli.requests_file import read_requests
 from safetensors.torch import save
 from support import adapter_path
 
@@ -42,7 +41,6 @@ def adapter(tmp_path):
         ("adapter_config.json", 32, lambda path: load_soft_prompt(path.parent)),
         ("adapter_model.safetensors", 256, lambda path: load_soft_prompt(path.parent)),
         ("adapter_model.bin", 256, lambda path: load_soft_prompt(path.parent)),
-        ("requests.jsonl", 1024, read_requests),
         ("rows.safetensors", 16384, load_embeds),
     ],
 )
@@ -61,8 +59,6 @@ def test_a_pipe_is_read_only_if_the_user_names_it_and_only_up_to_the_limit(adapt
         os.mkfifo(adapter / name)
         with pytest.raises(ValueError, match=f"{name} is a pipe or a device"):
             read(adapter)
-    (adapter / "requests.jsonl").write_text('{"prompt_embeds": "config.json"}')
-    assert "is a pipe or a device" in read_requests(adapter / "requests.jsonl")[0].error
 
     pipe = adapter / "config.json"
     threading.Thread(target=pipe.write_text, args=['{"n_positions": 7}'], daemon=True).start()
@@ -91,20 +87,6 @@ def test_a_number_that_is_too_long(tmp_path, digits, words):
     (tmp_path / "config.json").write_text(f'{{"n_positions": {"9" * digits}}}')
     with pytest.raises(ValueError, match=words):
         load_config(tmp_path)
-
-
-def test_lines_of_a_requests_file(tmp_path):
-    path = tmp_path / "requests.jsonl"
-    path.write_text("\n" * (2**20 - 1) + '{"prompt": "a"}\n')
-    assert read_requests(path)[0].source.endswith("line 1048576")
-    path.write_text("\n" * 2**20 + '{"prompt": "a"}\n')
-    with pytest.raises(ValueError, match="more than the limit of 1048576 lines"):
-        read_requests(path)
-    path.write_text(f'{{"prompt": "{"a" * 2**27}"}}\n{{"prompt": "a"}}')
-    long, short = read_requests(path)
-    assert "over the limit of 134217728" in long.error
-    assert short.error is None
-    path.unlink()
 
 
 def test_a_safetensors_header_that_is_too_long():

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import transformers
 from prelayer import Rotary
-from prelayer.cli.requests_file import read_requests
 from prelayer.config import load_config, read_config
 from support.config_samples import BAMBA, GTE, LLAMA, SENTENCE_BERT, without
 
@@ -130,37 +129,6 @@ def test_a_hub_id_without_the_client(hub, monkeypatch):
 def test_the_real_hub():
     model = load_config("HuggingFaceTB/SmolLM2-135M-Instruct").model_config
     assert (model.architecture, model.max_model_len, model.dtype) == ("LlamaForCausalLM", 8192, "bfloat16")
-
-
-def requests(tmp_path, text):
-    (tmp_path / "requests.jsonl").write_text(text, "utf-8")
-    return read_requests(tmp_path / "requests.jsonl")
-
-
-def test_requests_from_joined_files_and_table_tools(tmp_path):
-    lines = requests(tmp_path, '\ufeff{"prompt": "a"}\n\ufeff\n\ufeff{"prompt_token_ids": [1.0, 2]}\n')
-    assert [repr(line.fields) for line in lines] == ["{'prompt': 'a'}", "{'prompt_token_ids': [1, 2]}"]
-
-
-@pytest.mark.parametrize(
-    "text, words",
-    [
-        ('{"prompt_token_ids": [1, "2"]}', "prompt_token_ids[1] must be an integer, got '2'"),
-        ('{"prompt_token_ids": [1.5]}', "prompt_token_ids[0] must be an integer, got 1.5"),
-        ('{"messages": [{"role": "User ", "content": "a"}]}', "role 'User '; write 'user'"),
-        ('{"prompt": "a",}', "not valid JSON"),
-    ],
-)
-def test_a_mistyped_request_fails_alone(tmp_path, text, words):
-    bad, good = requests(tmp_path, text + '\n{"messages": [{"role": "Critic", "content": "a"}]}')
-    assert words in bad.error
-    assert good.error is None
-
-
-@pytest.mark.parametrize("value", [{"prompt": "a"}, [{"prompt": "a"}]])
-def test_indented_json_gets_one_message(tmp_path, value):
-    with pytest.raises(ValueError, match="requests.jsonl.*on one line"):
-        requests(tmp_path, json.dumps(value, indent=2))
 
 
 def test_whole_numbers_written_with_a_point(tmp_path):

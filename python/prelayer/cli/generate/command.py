@@ -88,7 +88,8 @@ class _Run:
         speed = ""
         if self._start is not None:
             seconds, new = time.perf_counter() - self._start, self._num_new_tokens
-            speed = f"; {self._num_prompt_tokens} prompt tokens and {new} new in {seconds:.1f} s, {new / seconds:.1f} new tokens/s"
+            tokens = f"{self._num_prompt_tokens} prompt tokens and {new} new"
+            speed = f"; {tokens} in {seconds:.1f} s, {new / seconds:.1f} new tokens/s"
         if num_left and self._args.output is None:
             note("The finished answers are printed. With --output FILE, a job can go on from where it stopped.")
         elif num_left:

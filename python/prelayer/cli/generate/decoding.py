@@ -1,4 +1,4 @@
-"""Turns the files of pictures and videos into upright RGB pixels, within limits. The model's processor does the rest."""
+"""Turns pictures and videos into upright RGB pixels, within limits. The model's processor does the rest."""
 
 from collections.abc import Callable
 from typing import IO, Any
@@ -99,7 +99,7 @@ def _survey(container: Any) -> VideoMetadata:
             if num_packets > MAX_FRAMES:
                 raise ValueError(f"it has more than the limit of {MAX_FRAMES} frames")
     fps = float(stream.average_rate or stream.guessed_rate or 0)
-    stated = (container.duration or 0) / 1e6
+    stated = max((container.duration or 0) / 1e6, stream.frames / (fps or 1))
     if not total or not fps or (end < stated - max(2 / fps, 0.25) and num_packets != stream.frames):
         raise ValueError(f"it is cut or damaged: it ends after {total} frames, at {end:.1f} of {stated:.1f} seconds")
     return VideoMetadata(total, fps, stream.width, stream.height, total / fps, "pyav")

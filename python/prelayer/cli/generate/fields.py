@@ -97,9 +97,8 @@ def _body(line: dict[str, Any], heading: Heading) -> dict[str, Any]:
         heading.id = None
         raise TypeError(f"custom_id must be a string, got {show(line['custom_id'])}")
     if line["method"] != "POST" or url != heading.batch_url:
-        raise ValueError(
-            f"method and url must be POST and {CHAT_URL} or {COMPLETION_URL}, got {show(line['method'])} and {show(url)}"
-        )
+        got = f"{show(line['method'])} and {show(url)}"
+        raise ValueError(f"method and url must be POST and {CHAT_URL} or {COMPLETION_URL}, got {got}")
     if not isinstance(body, dict):
         raise TypeError(f"body must be an object, got {show(body)}")
     if (url == CHAT_URL) != (body.get("messages") is not None):

@@ -149,7 +149,7 @@ class Engine:
         self.prefilling.pop(running.prompt, None)
 
     def _marker(self, key: bytes) -> int:
-        """The prefix cache hashes ids alone. So a span's tokens get an id past the vocabulary, which no other has had."""
+        """The prefix cache hashes ids alone. So a span's tokens get an id past the vocabulary, and of their own."""
         marker = self._markers.pop(key, None) or next(self._new_markers)
         if marker > INT32_MAX:
             raise RuntimeError("the engine's 32-bit token ids are used up: cut the job in two")

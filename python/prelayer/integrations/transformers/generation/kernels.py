@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from prelayer._torch import flash_attention
+
 FLASH_ATTN_PAGE = 256  # its paged kernel takes multiples of this
 MAX_PAGED_WIDTH = 256  # of a head, in our own
 _MAX_SCORES = 2**22  # of one head, at a time
@@ -56,9 +58,7 @@ def flash(
         )
     else:
         sides = {"window_size_left": left, "window_size_right": right} if window else {}
-        out = torch.ops.aten._flash_attention_forward(
-            q, k, v, *starts, *longest, 0.0, causal, False, scale=scale, **sides
-        )[0]
+        out = flash_attention(q, k, v, *starts, *longest, 0.0, causal, False, scale=scale, **sides)[0]
     return out
 
 

@@ -59,7 +59,7 @@ def _attend(  # type: ignore[no-untyped-def]
         cells, live = rows[:, None] + head * WIDTH + d[None], is_key[:, None] & in_head[None]
         keys, values = tl.load(k_pages + cells, live, other=0.0), tl.load(v_pages + cells, live, other=0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
         scores = tl.where(is_key[None], scores, -1e30)
         new_top = tl.maximum(top, tl.max(scores, 1))

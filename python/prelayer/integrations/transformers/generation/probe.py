@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from prelayer._checks import raise_if_out_of_memory
 from prelayer._text import shortened
+from prelayer._torch import forward_hooks
 from prelayer.integrations.transformers.generation import attention, internals, kernels, masks
 from prelayer.integrations.transformers.generation.attention import Layers
 from prelayer.integrations.transformers.generation.internals import CachedLayer
@@ -70,9 +71,7 @@ def unwrapped(model: Any) -> Any:
 
 def examine(model: Any) -> Traits:
     """Raises ValueError for a model that cannot be served exactly. The answer is kept until the model changes."""
-    parts = [
-        (type(m), *vars(m)["_forward_hooks"].values(), "forward" in vars(m)) for m in model.get_decoder().modules()
-    ]
+    parts = [(type(m), *forward_hooks(m), "forward" in vars(m)) for m in model.get_decoder().modules()]
     stamp = (
         hash((*parts, *map(type, model.modules()))),
         model.dtype,

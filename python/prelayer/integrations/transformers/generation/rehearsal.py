@@ -39,7 +39,7 @@ def rehearse(model: Any, traits: Traits, page_size: int, text: Layout, expected:
 
 
 def _tolerance(weight: Tensor) -> float:
-    """In 16 bits, rounding can send a token to another expert, so only a gross fault shows. Unrelated logits give 1.4."""
+    """In 16 bits, rounding can send a token to another expert, so only a gross fault shows: noise gives 1.4."""
     if weight.element_size() == 2:
         return 0.5
     is_rounded = weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"

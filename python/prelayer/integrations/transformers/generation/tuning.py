@@ -12,8 +12,8 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
-from prelayer.integrations.transformers.patching.classes import with_global
 from prelayer.integrations.transformers.generation import internals, kernels
+from prelayer.integrations.transformers.patching.classes import with_global
 
 _TOWER_ATTENTION = "prelayer_flash"  # a tower makes one call for all its pictures if the name has "flash" in it
 _TOWER_ROTATION = "apply_rotary_pos_emb_vision"

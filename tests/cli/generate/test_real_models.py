@@ -1,17 +1,21 @@
-"""The command line, with the real default model."""
+"""The command line, with real models."""
 
 import json
+import runpy
+import shutil
 
 import pytest
 import torch
+from prelayer import load_soft_prompt
 from prelayer.cli import main
 from prelayer.cli.generate import DEFAULT_MODEL
-from prelayer.cli.requests_file import read_requests
 from safetensors.torch import save_file
-from support import FIXTURES, adapter_path
-from transformers import AutoModelForCausalLM
+from support import FIXTURES, ROOT, adapter_path
+from support.generation import alone, request_of
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 EXPECTED = json.loads((FIXTURES / "adapters" / "expected.json").read_text())
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EXACT = ["--dtype", "float32", "--max-new-tokens", "12", "--ignore-eos", "--json"]
 
 
@@ -27,7 +31,7 @@ def serve(tmp_path, capsys, lines, *flags):
     "flags, step",
     [
         (["--max-adapters", "2", "--no-compile"], 1),
-        pytest.param(["--max-batch-tokens", "16"], 16, marks=pytest.mark.compiles),
+        pytest.param(["--max-batch-tokens", "16", "--compile"], 16, marks=pytest.mark.compiles),
     ],
     ids=["every case", "compiled, in chunks"],
 )
@@ -80,62 +84,32 @@ def test_a_bad_request_fails_alone(tmp_path, capsys):
 
 
 @pytest.mark.weights
-def test_the_built_in_example(capsys):
-    assert main(["generate", "--no-compile", *EXACT]) == 0
-    captured = capsys.readouterr()
-    first = {case["adapter"]: case["token_ids"] for case in EXPECTED if case["prompt"] == EXPECTED[0]["prompt"]}
-    answers = [json.loads(line)["token_ids"] for line in captured.out.splitlines()]
-    assert answers == [first[None], first["capitals"], first["sentiment"], first[None]]
-    assert "48/48" in captured.err
+def test_the_built_in_example_is_right(capsys):
+    assert main(["generate", "--dtype", "float32"]) == 0
+    answers = [line.strip() for line in capsys.readouterr().out.splitlines()[1::2]]
+    assert answers == ["The capital of France is Paris", "Sentiment: positive", "Sentiment: negative"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_requests_as_people_save_them(tmp_path, encoding, newline):
-    path = tmp_path / "requests.jsonl"
-    path.write_text('\n{"prompt": "é\u2028"}\n  \n{"prompt": "b", "adapter": null}', encoding=encoding, newline=newline)
-    lines = read_requests(path)
-    assert [line.fields for line in lines] == [{"prompt": "é\u2028"}, {"prompt": "b"}]
-    assert lines[1].source == "requests.jsonl, line 4"
+@pytest.mark.weights
+@pytest.mark.pager
+def test_the_demo_is_right_and_equals_model_generate(tmp_path, capsys, monkeypatch):
+    folder = shutil.copytree(ROOT / "examples" / "demo", tmp_path / "demo")
+    runpy.run_path(str(folder / "pictures.py"), run_name="__main__")
+    flags = ["--model", SMOLVLM, "--dtype", "float32", "--max-batch-tokens", "50", "--json"]
+    assert main(["generate", "--requests", str(folder / "requests.jsonl"), *flags]) == 0
+    answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    right = ["The circle is red.", "Rouge.", "A triangle.", "The square is green.", "The capital of France is Paris."]
+    assert [answer["text"].strip() for answer in answers] == right
 
-
-@pytest.mark.parametrize(
-    "line, words",
-    [
-        ("[1]", "JSON object"),
-        ("[" * 100_000, "nested more than 64 levels"),
-        ("{}", "exactly one of"),
-        ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
-        ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),
-        ('{"prompt_embeds": ""}', "prompt_embeds must name a file, got ''"),
-        ('{"prompt": 5}', "prompt must be a string, got 5"),
-        ('{"prompt": "a", "task_id": 1}', "task_id is 1"),
-        ('{"messages": ["hi"]}', "messages[0]"),
-    ],
-    ids=lambda text: text[:30],
-)
-def test_malformed_lines(tmp_path, line, words):
-    (tmp_path / "requests.jsonl").write_text(line)
-    assert words in read_requests(tmp_path / "requests.jsonl")[0].error
-
-
-@pytest.mark.parametrize(
-    "flags, words",
-    [
-        (["--requests", "nowhere.jsonl"], "nowhere.jsonl: No such file"),
-        (["--device", "gpu"], "device must name a CPU or CUDA device, got 'gpu'"),
-        (["--model", str(FIXTURES)], "--model"),
-    ],
-)
-def test_a_mistake_gets_a_message_and_no_traceback(capsys, flags, words):
-    assert main(["generate", *flags]) == 1
-    captured = capsys.readouterr()
-    assert words in captured.err
-    assert not captured.out
-
-
-def test_info(capsys):
-    assert main(["info", "--json"]) == 0
-    facts = json.loads(capsys.readouterr().out)
-    assert facts["torch"] == torch.__version__
-    assert facts["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
+    monkeypatch.chdir(folder)
+    for line, answer in zip((folder / "requests.jsonl").read_text().splitlines(), answers, strict=True):
+        request = json.loads(line)
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+        inputs = processor.apply_chat_template(
+            request["messages"], processor_kwargs={"do_image_splitting": False}, **options
+        )
+        del inputs["attention_mask"]
+        rows = load_soft_prompt("french") if "adapter" in request else None
+        assert alone(model, request_of(inputs, soft_prompt=rows), len(answer["token_ids"])) == answer["token_ids"]

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+from prelayer.cli import main
+from tiny_folder import save_tiny_llava
+
+
+@pytest.fixture(scope="session")
+def tiny_llava(tmp_path_factory):
+    save_tiny_llava(folder := tmp_path_factory.mktemp("llava"))
+    return folder
+
+
+@pytest.fixture
+def serve(tmp_path, capsys, tiny_llava):
+    """Runs the command on these lines, or on the file as it is. Gives the status, the answers on stdout, and stderr."""
+
+    def run(lines, *flags):
+        path = tmp_path / "requests.jsonl"
+        if lines is not None:
+            path.write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
+        capsys.readouterr()
+        usual = ["--model", str(tiny_llava), "--dtype", "float32", "--max-new-tokens", "6", "--json"]
+        status = main(["generate", "--requests", str(path), *usual, *map(str, flags)])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run

@@ -1,0 +1,234 @@
+"""The requests file and its fields, through the command, on a tiny model."""
+
+import json
+import os
+import shutil
+import struct
+import threading
+
+import pytest
+import torch
+from prelayer.cli import main
+from prelayer.cli.generate.fields import Heading, read_fields
+from prelayer.cli.generate.requests_file import RequestsFile
+from safetensors.torch import save_file
+from support import FIXTURES
+from support.adapters import saved_adapter
+from support.chats import asking
+from support.fuzzing import MAX_MESSAGE, fuzz, spoilt_json
+from transformers import AutoModelForImageTextToText
+
+PLAIN = {"prompt": "w1 w2 w3"}
+
+
+@pytest.fixture(scope="module")
+def plain_tokens(tiny_llava):
+    model = AutoModelForImageTextToText.from_pretrained(tiny_llava)
+    return model.generate(torch.tensor([[7, 8, 9]]), max_new_tokens=12, do_sample=False)[0, 3:].tolist()
+
+
+def words(tokens):
+    return " ".join(f"w{token - 6}" for token in tokens)
+
+
+def lines_of(path):
+    with RequestsFile(path) as file:
+        return [(line.number, read_fields(line.text, Heading(0))) for line in file]
+
+
+def test_ids_lengths_and_stops(serve, plain_tokens):
+    stop = words(plain_tokens[2:4])[1:]
+    lines = [
+        PLAIN | {"id": "a"},
+        PLAIN | {"id": 7, "max_tokens": 2.0},
+        PLAIN | {"max_completion_tokens": 12, "max_new_tokens": 12, "temperature": 0, "top_k": -1},
+        PLAIN | {"stop": ["never", stop]},
+        {"id": "bad", "prompt": 5},
+    ]
+    status, answers, err = serve(lines)
+    common = {"line": 1, "id": "a", "finish_reason": "length", "prompt_tokens": 3}
+    assert answers[0] == common | {"token_ids": plain_tokens[:6], "text": words(plain_tokens[:6])}
+    assert [(a["id"], a["token_ids"]) for a in answers[1:3]] == [(7, plain_tokens[:2]), (None, plain_tokens)]
+    assert (answers[3]["text"], answers[3]["finish_reason"]) == (words(plain_tokens[:2]) + " w", "stop")
+    assert answers[3]["token_ids"] == plain_tokens[:4]
+    assert answers[4] == {"line": 5, "id": "bad", "error": "requests.jsonl, line 5: prompt must be a string, got 5"}
+    assert status == 1
+    assert err.splitlines()[-1].startswith("Done: 4 answered, 1 failed; 12 prompt tokens and 24 new in ")
+    assert err.endswith(" new tokens/s\n")
+
+
+@pytest.mark.pager
+def test_a_seed_makes_sampling_repeat(serve):
+    lines = [PLAIN | {"temperature": 2, "top_p": 0.99, "top_k": 50}] * 2
+    first, again, other = ([a["text"] for a in serve(lines, "--seed", seed)[1]] for seed in (0, 0, 1))
+    assert first == again
+    assert len({*first, *other}) == 4
+
+
+def test_lines_of_an_openai_batch_file_are_answered_in_its_format(serve, plain_tokens):
+    def line(custom_id, url, **body):
+        return {"custom_id": custom_id, "method": "POST", "url": f"/v1/{url}", "body": {"model": "any", **body}}
+
+    chat = {"messages": [{"role": "user", "content": "w5"}]}
+    lines = [
+        line("a", "completions", **PLAIN, max_tokens=3, n=1, stream=False),
+        line("b", "completions", prompt=[7, 8, 9]),
+        line("c", "chat/completions", **chat),
+        chat,
+        line("d", "chat/completions", **chat, n=2),
+        line("e", "embeddings", input="w1"),
+        line("f", "chat/completions", **PLAIN),
+    ]
+    _, (first, second, third, ours, *failed), _ = serve(lines)
+    assert list(first) == ["id", "custom_id", "response", "error"]
+    assert (first["custom_id"], first["error"], first["response"]["status_code"]) == ("a", None, 200)
+    body = first["response"]["body"]
+    assert body["choices"] == [
+        {"index": 0, "text": words(plain_tokens[:3]), "logprobs": None, "finish_reason": "length"}
+    ]
+    assert (body["object"], body["usage"]) == (
+        "text_completion",
+        {"prompt_tokens": 3, "completion_tokens": 3, "total_tokens": 6},
+    )
+    assert second["response"]["body"]["choices"][0]["text"] == words(plain_tokens[:6])
+    assert third["response"]["body"]["object"] == "chat.completion"
+    assert third["response"]["body"]["choices"][0]["message"] == {"role": "assistant", "content": ours["text"]}
+    assert [(answer["custom_id"], answer["response"]) for answer in failed] == [("d", None), ("e", None), ("f", None)]
+    for answer, expected in zip(failed, ["n can only be 1", "'/v1/embeddings'", "messages go to"], strict=True):
+        assert expected in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_requests_as_people_save_them(tmp_path, encoding, newline):
+    path = tmp_path / "requests.jsonl"
+    text = '\n{"prompt": "é\u2028"}\n  \n\ufeff\n\ufeff{"prompt_token_ids": [1.0, 2], "adapter": null}'
+    path.write_text(text, encoding=encoding, newline=newline)
+    assert repr(lines_of(path)) == repr([(2, {"prompt": "é\u2028"}), (5, {"prompt_token_ids": [1, 2]})])
+
+
+def test_an_undecodable_line_fails_alone(serve, tmp_path, plain_tokens):
+    (tmp_path / "requests.jsonl").write_bytes(b'{"prompt": "caf\xe9"}\n' + json.dumps(PLAIN).encode())
+    _, (bad, good), _ = serve(None)
+    assert "line 1: column 16 is not valid text; save the file as UTF-8" in bad["error"]
+    assert good["token_ids"] == plain_tokens[:6]
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("[1]", "JSON object"),
+        ("[" * 100_000, "not valid JSON"),
+        ("{}", "exactly one of"),
+        ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
+        ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),
+        ('{"prompt": "a", "adapter": ""}', "leave it out"),
+        ('{"prompt_embeds": ""}', "prompt_embeds must name a file, got ''"),
+        ('{"prompt": "a", "task_id": 1}', "task_id is 1"),
+        ('{"prompt": "a", "max_tokens": 0}', "max_tokens must be from 1"),
+        ('{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "give one length"),
+        ('{"prompt": "a", "temperature": "0.5"}', "temperature must be a number, got '0.5'"),
+        ('{"prompt": "a", "stop": [""]}', "stop must be up to 64 strings"),
+        ('{"prompt_token_ids": [1, "2"]}', r"prompt_token_ids\[1\] must be an integer, got '2'"),
+        ('{"prompt_token_ids": [1.5]}', r"prompt_token_ids\[0\] must be an integer, got 1.5"),
+        ('{"messages": ["hi"]}', r"messages\[0\]"),
+        ('{"messages": [{"role": "User ", "content": "a"}]}', "role 'User '; write 'user'"),
+        (json.dumps(asking({"type": "input_audio"})), r"content\[0\] must be an object whose type is one of"),
+        (json.dumps(asking({"type": "image"})), "must have image or url or path"),
+        (json.dumps(asking({"type": "video", "video": "a", "fps": 1})), "and no more"),
+        (json.dumps(asking({"type": "video", "video": ["a"]})), "must be a URL or a path"),
+        ('{"custom_id": "a", "body": {}}', "has exactly custom_id, method, url, body"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_malformed_lines(line, expected):
+    with pytest.raises((TypeError, ValueError), match=expected):
+        read_fields(line, Heading(1))
+
+
+def test_spoilt_lines_get_a_short_message():
+    samples = [
+        {"prompt": "a", "adapter": "tasks", "task_id": 1, "stop": ["b"], "max_tokens": 3},
+        asking("a.png", {"type": "image_url", "image_url": {"url": "b"}}, mm_processor_kwargs={}),
+        {"prompt_token_ids": [1, 2, 3], "id": 4},
+        {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "n": 1}},
+    ]
+
+    def attempt(rng):
+        text = spoilt_json(rng, rng.choice(samples), keys=["adapter", "prompt", "type", "url", "content"])
+        read_fields(text.decode(errors="surrogateescape"), heading := Heading(1))
+        assert len(heading.label) < MAX_MESSAGE
+
+    fuzz(attempt, 1500, (TypeError, ValueError))
+
+
+@pytest.mark.parametrize("value", [{"prompt": "a"}, [{"prompt": "a"}]])
+def test_indented_json_gets_one_message(tmp_path, value):
+    (tmp_path / "requests.jsonl").write_text(json.dumps(value, indent=2))
+    with pytest.raises(ValueError, match="requests.jsonl.*on one line"):
+        RequestsFile(tmp_path / "requests.jsonl")
+
+
+def test_limits_of_the_file(tmp_path):
+    path = tmp_path / "requests.jsonl"
+    path.write_text("\n" * (2**20 - 1) + '{"prompt": "a"}\n')
+    assert lines_of(path) == [(2**20, {"prompt": "a"})]
+    path.write_text("\n" * 2**20 + '{"prompt": "a"}\n')
+    with pytest.raises(ValueError, match="more than the limit of 1048576 lines"):
+        RequestsFile(path)
+    path.write_text(f'{{"prompt": "a"}}\n{{"prompt": "{"a" * 2**27}"}}\n{{"prompt": "b"}}')
+    with RequestsFile(path) as file:
+        _, long, short = file
+    assert short == (3, '{"prompt": "b"}')
+    with pytest.raises(ValueError, match="over the limit of 134217728"):
+        read_fields(long.text, Heading(2))
+    os.truncate(path, 2**30 + 1)
+    with pytest.raises(ValueError, match="larger than the limit of 1024 MiB"):
+        RequestsFile(path)
+
+
+def test_paths_start_beside_the_file_or_at_home_or_for_a_pipe_where_the_command_runs(serve, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    save_file({"rows": torch.randn(3, 64)}, tmp_path / "rows")
+    shutil.copy(tmp_path / "rows", home / "own")
+    saved_adapter(home, 1, torch.randn(2, 64))
+    monkeypatch.setenv("HOME", str(home))
+    lines = [{"prompt_embeds": "rows"}, {"prompt_embeds": "~/own"}, PLAIN | {"adapter": "~/adapter-1"}]
+    status, answers, _ = serve([*lines, PLAIN | {"adapter": "./home/../home/adapter-1/"}])
+    assert (status, answers[0]["text"], answers[2]["text"]) == (0, answers[1]["text"], answers[3]["text"])
+
+    monkeypatch.chdir(tmp_path)
+    read, write = os.pipe()
+    threading.Thread(target=lambda: (os.write(write, json.dumps(lines[0]).encode()), os.close(write))).start()
+    assert serve(None, "--requests", f"/dev/fd/{read}")[1] == answers[:1]
+    os.close(read)
+
+
+def test_a_huge_embeddings_file_is_refused_by_its_header(serve, tmp_path):
+    size = 6 * 2**30
+    header = json.dumps({"x": {"dtype": "F32", "shape": [size // 256, 64], "data_offsets": [0, size]}}).encode()
+    (tmp_path / "huge").write_bytes(struct.pack("<Q", len(header)) + header)
+    os.truncate(tmp_path / "huge", 8 + len(header) + size)
+    (tmp_path / "blank").touch()
+    os.truncate(tmp_path / "blank", size)
+    os.mkfifo(tmp_path / "pipe")
+    _, (huge, blank, pipe, good), _ = serve([*({"prompt_embeds": name} for name in ("huge", "blank", "pipe")), PLAIN])
+    assert "holds [25165824, 64], but at most 2048 rows of 64 can be used" in huge["error"]
+    assert "is not a whole safetensors file" in blank["error"]
+    assert "is a pipe or a device" in pipe["error"]
+    assert len(good["token_ids"]) == 6
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        (["--requests", "nowhere.jsonl"], "nowhere.jsonl: No such file"),
+        (["--device", "gpu"], "device must name a CPU or CUDA device, got 'gpu'"),
+        (["--model", str(FIXTURES)], "--model"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_traceback(capsys, flags, expected):
+    assert main(["generate", *flags]) == 1
+    captured = capsys.readouterr()
+    assert expected in captured.err
+    assert not captured.out

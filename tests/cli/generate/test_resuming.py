@@ -1,0 +1,119 @@
+"""Where answers go, and what an interrupted job keeps."""
+
+import fcntl
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from prelayer.integrations.transformers.generation import job
+
+LINES = [{"id": i, "prompt": f"w{i}", "max_tokens": count} for i, count in enumerate([2, 30, 3, 40])]
+LINES.append({"custom_id": "4", "method": "POST", "url": "/v1/completions", "body": {"prompt": "w4", "max_tokens": 4}})
+
+
+def texts(records):
+    """By id. It fails on an id that is there twice."""
+    pairs = [
+        (int(r["custom_id"]), r["response"]["body"]["choices"][0]["text"]) if "custom_id" in r else (r["id"], r["text"])
+        for r in records
+    ]
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Calls a function before the job's tenth step."""
+
+    def install(function):
+        counter, step = iter(range(1, 10**6)), job.Job._step
+        monkeypatch.setattr(job.Job, "_step", lambda *a: (next(counter) == 10 and function(), step(*a)))
+
+    return install
+
+
+@pytest.mark.pager
+def test_answers_are_printed_in_order_as_soon_as_they_can(serve, at_step, capsys):
+    early = []
+    at_step(lambda: early.extend(capsys.readouterr().out.splitlines()))
+    late = serve(LINES)[1]
+    assert (list(texts(map(json.loads, early))), list(texts(late))) == ([0], [1, 2, 3, 4])
+
+
+@pytest.mark.pager
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_is_finished_and_says_how_to_go_on(serve, tmp_path, at_step, number):
+    expected, handler, output = texts(serve(LINES)[1]), signal.getsignal(signal.SIGTERM), tmp_path / "out.jsonl"
+    at_step(lambda: signal.raise_signal(number))
+    status, printed, err = serve(None)
+    assert (status, texts(printed)) == (128 + number, {i: expected[i] for i in (0, 2, 4)})
+    assert "With --output FILE" in err
+
+    at_step(lambda: signal.raise_signal(number))
+    status, printed, err = serve(None, "--output", output)
+    assert (status, printed, list(texts(read(output)))) == (128 + number, [], [0, 2, 4])
+    assert "Run the same command to go on" in err
+    assert err.splitlines()[-1].startswith("Stopped: 3 answered, 0 failed, 2 left; ")
+    status, _, err = serve(None, "--output", output)
+    assert (status, texts(read(output)), signal.getsignal(signal.SIGTERM)) == (0, expected, handler)
+    assert "Done: 2 answered, 0 failed, 3 answered before" in err
+
+
+def test_a_file_cut_anywhere_is_resumed(serve, tmp_path):
+    output = tmp_path / "out.jsonl"
+    serve(LINES, "--output", output)
+    whole, expected = output.read_bytes(), texts(read(output))
+    second, batch = whole.index(b"\n") + 1, whole.index(b'{"id": "batch')
+    for size in (0, 1, 12, second - 1, second, second + 40, batch + 5, batch + 22, len(whole) - 1, len(whole)):
+        output.write_bytes(whole[:size])
+        assert serve(None, "--output", output)[0] == 0
+        assert texts(read(output)) == expected
+        assert output.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, size) + 1])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.jsonl", "requests.jsonl"]
+
+
+def test_failed_requests_are_tried_again_and_new_lines_are_served(serve, tmp_path):
+    output = tmp_path / "out.jsonl"
+    assert serve([LINES[0], {"id": 1, "promt": "w1"}], "--output", output)[0] == 1
+    assert serve(LINES, "--output", output)[0] == 0
+    assert texts(read(output)) == texts(serve(None)[1])
+
+
+def test_a_file_that_is_not_the_job_s_own_is_left_alone(serve, tmp_path):
+    def refused(path, *flags, lines=None):
+        before = path.read_bytes()
+        status, _, err = serve(lines, "--output", path, *flags)
+        assert (status, path.read_bytes()) == (1, before)
+        return err
+
+    output, other = tmp_path / "out.jsonl", tmp_path / "other"
+    serve(LINES, "--output", output)
+    assert "is not a file of answers" in refused(tmp_path / "requests.jsonl")
+    for content in (b"notes", b"\n", b'{"key": "mine"}', b'{"error": "mine"}\n', output.read_bytes() + b"notes"):
+        other.write_bytes(content)
+        assert "is not a file of answers" in refused(other)
+    assert "or comes from another --model" in refused(output, "--max-new-tokens", 7)
+    with output.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "being written by another job" in refused(output)
+    assert "answers another request than line 1 now has" in refused(output, lines=LINES[::-1])
+    assert "not a regular file" in serve(LINES, "--output", tmp_path)[2]
+
+
+def test_a_killed_process_is_resumed(serve, tmp_path, tiny_llava):
+    lines = [{"id": i, "prompt": f"w{i % 90} w{i // 90}", "max_tokens": 1 + i % 7} for i in range(1500)]
+    expected, output = texts(serve(lines)[1]), tmp_path / "out.jsonl"
+    flags = ["--requests", tmp_path / "requests.jsonl", "--output", output, "--model", tiny_llava, "--dtype", "float32"]
+    with subprocess.Popen([sys.executable, "-m", "prelayer", "generate", *flags, "--max-new-tokens", "6"]) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            pass
+        process.kill()
+    assert 0 < output.read_bytes().count(b"\n") < len(lines)
+    assert serve(None, "--output", output)[0] == 0
+    assert texts(read(output)) == expected

@@ -1,0 +1,23 @@
+"""Requests as lines of a file, and what transformers answers to the same messages."""
+
+import torch
+
+
+def asking(*parts, text="w1 w2", **fields):
+    """A part is a dict, or the path of a picture."""
+    content = [part if isinstance(part, dict) else {"type": "image", "path": str(part)} for part in parts]
+    return {"messages": [{"role": "user", "content": [*content, {"type": "text", "text": text}]}], **fields}
+
+
+def own_answer(model, processor, request, count=6, **options):
+    inputs = processor.apply_chat_template(
+        request["messages"],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )
+    with torch.no_grad():
+        output = model.generate(**inputs.to(model.device), max_new_tokens=count, do_sample=False)
+    return output[0, inputs["input_ids"].size(1) :].tolist()

@@ -36,6 +36,11 @@ def vision_model(model_type, device="cpu"):
     """It never generates a placeholder, which `model.generate` could not read back."""
     if model_type in WITH_GRIDS:
         model = tiny_model(model_type)
+        for name, parameter in model.named_parameters():
+            if "norm" in name:  # or a norm's weight could be left out unseen
+                parameter.data += 0.2 * torch.randn_like(parameter)
+            elif ".experts." in name:  # or attention alone would decide, and answers would be much alike
+                torch.nn.init.normal_(parameter, std=0.3)
     else:
         text_type, tower, more = _OWN[model_type]
         token = "image_token_index" if model_type in ("llava", "gemma3", "paligemma") else "image_token_id"

@@ -45,9 +45,10 @@ def _naming_faults(start: bytes, size: int, source: Path | str, *more: type[Exce
     _refuse_pointer(start, source)
     if MAX_INDEX_BYTES < (header := int.from_bytes(start[:8], "little")) <= size:
         raise ValueError(f"{source} has a header of {header} bytes, over the limit of {MAX_INDEX_BYTES}")
+    faults: tuple[type[Exception], ...] = (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, *more)
     try:
         yield
-    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, *more) as error:
+    except faults as error:
         if start.startswith(_PICKLE_STARTS) and start[8:9] != b"{":
             raise ValueError(f"{source} is a pickle, which could run code: save it as safetensors") from None
         raise ValueError(f"{source} is not a whole safetensors file: {shortened(error)}") from None

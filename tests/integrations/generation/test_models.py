@@ -84,7 +84,8 @@ def test_each_kind_of_attention_on_a_gpu(model_type, recwarn):
     model, wanted = tiny_causal(model_type).cuda(), requests()
     assert serve(model, wanted) == [alone(model, request, 4) for request in wanted]
     is_slow = any("without CUDA graphs" in str(warning.message) for warning in recwarn)
-    assert is_slow == (model_type in ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"))  # experts in float32
+    if model_type not in ("qwen3_moe", "mixtral", "gpt_oss"):  # in float32, it is up to their experts' kernels
+        assert is_slow == (model_type == "deepseek_v3")  # it caches latents
 
 
 @pytest.mark.pager

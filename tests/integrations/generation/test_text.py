@@ -173,7 +173,9 @@ def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeyp
     kinds = [Request([1 + i] * (1 + i), max_new_tokens=1 + i) for i in range(4)] + [Request(list(range(120)))]
     picks = [i % 4 for i in range(3 * runner.MAX_RUNNING)] + [4] * 300
     expected = [alone(model, request) for request in kinds]
-    assert tokens_of(generate(model, [kinds[i] for i in picks], max_new_tokens=6)) == [expected[i] for i in picks]
+    assert tokens_of(generate(model, [kinds[i] for i in picks], max_new_tokens=6, page_size=8)) == [
+        expected[i] for i in picks
+    ]
     assert len(sizes) > 1
     assert sizes == sorted(sizes)
 

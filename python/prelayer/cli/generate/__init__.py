@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto is float32 on a CPU, and the model's own on a GPU",
     )
-    add("--max-batch-tokens", type=positive, metavar="N", help="per step (default: 8192 on a GPU, 1024 on a CPU)")
+    add("--max-batch-tokens", type=positive, metavar="N", help="per step (default: fits the device)")
     add("--max-cache-tokens", type=positive, metavar="N", help="in the KV cache (default: fits the job and memory)")
     add(
         "--max-adapters",

@@ -51,7 +51,7 @@ class Decoder:
                 "num_frames in mm_processor_kwargs"
             )
         self._count(metadata.width, metadata.height, len(indices))
-        frames = dict.fromkeys(indices)
+        frames: dict[int, Any] = dict.fromkeys(indices)
         with _opened(file) as container:
             for index, frame in zip(range(max(indices) + 1), container.decode(video=0), strict=False):
                 if frame.is_corrupt:

@@ -52,8 +52,8 @@ def generate(
         seed=seed,
     )
     results: dict[int, Result] = {}
-    budgets = [getattr(request, "max_new_tokens", None) for request in requests]
-    budgets = [budget if type(budget) is int and budget > 0 else max_new_tokens for budget in budgets]
+    asked = (getattr(request, "max_new_tokens", None) for request in requests)
+    budgets = [count if isinstance(count, int) and count > 0 else max_new_tokens for count in asked]
     unsettled = sum(budgets)
 
     def settle(count: int) -> None:

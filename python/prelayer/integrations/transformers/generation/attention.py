@@ -60,8 +60,8 @@ class StepAttention:
         self._latest = index, *new
         if not batch.segments:
             return k, v
-        rest = (t[batch.num_paged :] for t in new)
-        k, v = self._pager.exchange(index, *rest, batch["written", layer.window], batch["read", layer.window])
+        k, v = (t[batch.num_paged :] for t in new)
+        k, v = self._pager.exchange(index, k, v, batch["written", layer.window], batch["read", layer.window])
         return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
 
     def __call__(
@@ -92,8 +92,8 @@ class StepAttention:
         batch = self._batch
         if window not in self._made:
             starts = batch["starts"][batch.num_paged :].int(), batch["key starts", window].int()
-            longest = (max(s[side].stop - s[side].start for s in batch.segments[window]) for side in (0, 1))
-            self._made[window] = starts, tuple(longest)
+            sides = zip(*((segment.queries, segment.keys) for segment in batch.segments[window]), strict=True)
+            self._made[window] = starts, tuple(max(rows.stop - rows.start for rows in side) for side in sides)
         out = kernels.flash(q, k, v, *self._made[window], scale=scoring["scale"], causal=True, window=window)
         return out.contiguous()
 
@@ -120,7 +120,8 @@ class StepAttention:
         pages, table, pasts = self._pager.pages(index), batch["table", window].view(count, -1), batch["pasts"]
         package = self._uses_flash and not window and kernels.flash_attn()
         if not package or self._pager.page_size % kernels.FLASH_ATTN_PAGE:
-            return _paged_decode()(out, q, k, v, pages, table, pasts, window=window, **scoring)  # type: ignore[no-any-return]
+            _paged_decode()(out, q, k, v, pages, table, pasts, window=window, **scoring)
+            return
         if "flash-attn" not in self._made:  # padding stores its token in block 1, which the cache keeps for that
             table = torch.where(pasts[:, None] < 0, 1, table)
             self._made["flash-attn"] = {"cache_seqlens": pasts.clamp(min=0).int(), "block_table": table.int()}

@@ -8,6 +8,7 @@ other tokens are *gathered* from it.
 """
 
 import itertools
+import operator
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Segment(NamedTuple):
 
 
 def in_step_order(chunks: Iterable[Chunk]) -> list[Chunk]:
-    return sorted(chunks, key=lambda chunk: (chunk.length > 1, chunk.past))
+    return sorted(chunks, key=operator.attrgetter("length", "past"))
 
 
 class Batch:
@@ -52,8 +53,9 @@ class Batch:
         starts = [0, *itertools.accumulate(chunk.length for chunk in chunks)]
         self.put("starts", starts, [starts[-1]])
         self.put("last", [start - 1 for start in starts[1:]])
-        self.put("indices", itertools.chain.from_iterable(range(c.past, c.past + c.length) for c in chunks))
-        count = sum(chunk.length == 1 for chunk in chunks) if is_paged else 0
+        pasts = [chunk.past for chunk in chunks if chunk.length == 1]
+        self.put("indices", itertools.chain(pasts, *(range(c.past, c.past + c.length) for c in chunks[len(pasts) :])))
+        count = len(pasts) if is_paged else 0
         self.num_paged, self.table_width = count + padding, 0
         if count:
             self._put_paged(pager, chunks[:count])

@@ -135,7 +135,8 @@ class Engine:
             self._towers.hold(prompt)
             if errors := self._towers.encode([prompt]):
                 raise RuntimeError(errors[prompt.number])
-        features, rows = iter(prompt.features), []
+        features = iter(prompt.features)
+        rows: list[tuple[int, Tensor]] = []
         for span in prompt.spans:
             source = span.source if isinstance(span.source, Tensor) else next(features).rows
             rows += zip([run[0] for run in span.runs], source.split([run[1] for run in span.runs]), strict=True)

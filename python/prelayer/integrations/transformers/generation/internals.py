@@ -67,14 +67,11 @@ class Chunk(NamedTuple):
 
     number: int
     past: int  # tokens before it
+    length: int
     token_ids: list[int]  # of a prompt. It is empty in decoding, where the token is the one that came last
     yields_token: bool
     state: Any  # a preempted request gets another
     completed_blocks: Any
-
-    @property
-    def length(self) -> int:
-        return len(self.token_ids) or 1
 
 
 class Pager:
@@ -86,7 +83,13 @@ class Pager:
     def __init__(
         self, layers: Sequence[CachedLayer], like: Tensor, page_size: int, num_tokens: int, max_running: int
     ) -> None:
-        from transformers.generation.continuous_batching import cache, distributed, offloading_manager, scheduler
+        from transformers.generation.continuous_batching import (
+            cache,
+            distributed,
+            offloading_manager,
+            requests,
+            scheduler,
+        )
 
         types = ["sliding_attention" if layer.window else "full_attention" for layer in layers]
         is_latent = layers[0].key_shape != layers[0].value_shape and layers[0].key_shape[0] == 1
@@ -110,14 +113,13 @@ class Pager:
         ).offload_requests
         self._of_layer = [self._cache.layer_to_allocator[index] for index in range(len(layers))]
         self._of_window = {layer.window: allocator for layer, allocator in zip(layers, self._of_layer, strict=True)}
+        self._new_state, self._preempted = requests.RequestState, requests.RequestStatus.FINISHED
         self.windows = list(self._of_window)
         self.page_size = page_size
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
 
     def add(self, number: int, token_ids: list[int]) -> None:
-        from transformers.generation.continuous_batching.requests import RequestState
-
-        self._scheduler.add_waiting_request(RequestState(str(number), token_ids, max_new_tokens=None))
+        self._scheduler.add_waiting_request(self._new_state(str(number), token_ids, max_new_tokens=None))
 
     def end(self, number: int) -> None:
         """Frees a request's blocks. Steps that are already queued may still use them."""
@@ -126,6 +128,8 @@ class Pager:
         self._scheduler.block_new_requests = False  # set by a preemption
 
     def schedule(self, max_tokens: int) -> list[Chunk]:
+        if (chunks := self._decoding_only(max_tokens)) is not None:
+            return chunks
         while (scheduled := self._scheduler.schedule_batch(max_tokens, 2**62)[0]) is None:
             if not self._preempt():
                 raise RuntimeError("the KV cache is full, and no request can make room")
@@ -135,7 +139,23 @@ class Pager:
         for share in scheduled:
             state, past = share.state, share.state.position_offset
             ids = state.tokens_to_process if past < len(state.initial_tokens) else []
-            chunks.append(Chunk(int(state.request_id), past, ids, share.has_new_token, state, share.complete_blocks))
+            number, length = int(state.request_id), share.query_length
+            chunks.append(Chunk(number, past, length, ids, share.has_new_token, state, share.complete_blocks))
+        return chunks
+
+    def _decoding_only(self, max_tokens: int) -> list[Chunk] | None:
+        """The step in which the scheduler has nothing to choose. Asking it takes longer than a GPU needs to decode."""
+        states, page_size = self._scheduler.active_requests.values(), self.page_size
+        if self._scheduler.waiting_requests or len(states) > max_tokens:
+            return None
+        chunks = []
+        for state in states:
+            past = state.position_offset
+            if past < len(state.initial_tokens):
+                return None
+            if not past % page_size and not self._cache.can_store_request_tokens(state, 1):
+                return None
+            chunks.append(Chunk(int(state.request_id), past, 1, [], True, state, None))
         return chunks
 
     def advance(self, chunks: Iterable[Chunk]) -> None:
@@ -148,7 +168,7 @@ class Pager:
 
     def record(self, chunk: Chunk, token: int) -> bool:
         """Keeps the token for a preemption. False if one came first: the token will then be generated again."""
-        if chunk.state.status.name == "FINISHED":
+        if chunk.state.status is self._preempted:
             return False
         chunk.state.generated_tokens.append(token)
         return True

@@ -110,7 +110,7 @@ class Job:
         if not self._wave or (engine := self._fitting_engine()) is None:
             return
         wave, self._wave = self._wave, []
-        errors = self._towers.encode(wave)
+        errors = self._towers.encode([prompt for prompt in wave if prompt.media])
         for prompt in wave:
             if prompt.number in errors:
                 self._on_result(prompt.number, Result(error=errors[prompt.number]))

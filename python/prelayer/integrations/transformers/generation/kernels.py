@@ -51,9 +51,8 @@ def flash(
 ) -> Tensor:
     """`starts`, int32, and `longest` are of the queries and of the keys. A sequence's queries are its last tokens."""
     left, right = (window - 1, 0) if window else (-1, -1)
-    out: Tensor
     if package := flash_attn():
-        out = package.flash_attn_varlen_func(
+        out: Tensor = package.flash_attn_varlen_func(
             q, k, v, *starts, *longest, softmax_scale=scale, causal=causal, window_size=(left, right)
         )
     else:
@@ -73,8 +72,9 @@ def causal(q: Tensor, k: Tensor, v: Tensor, window: int, **scoring: Any) -> Tens
             visible = q.new_ones(stop - start, past + stop - first, dtype=torch.bool).tril_(past + start - first)
             if window:
                 visible.triu_(past + start - first + 1 - window)
-        keys = slice(first, past + stop)
-        parts.append(_masked(*(t.transpose(0, 1)[None] for t in (q[start:stop], k[keys], v[keys])), visible, **scoring))
+        seen = slice(first, past + stop)
+        queries, keys, values = (t.transpose(0, 1)[None] for t in (q[start:stop], k[seen], v[seen]))
+        parts.append(_masked(queries, keys, values, visible, **scoring))
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0].transpose(0, 1)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 _MIN_SPLIT, _MAX_SPLIT = 256, 4096  # keys
-_MAX_SPLITS = 64
+_MAX_SPLITS = 32
 
 
 @triton.jit(do_not_specialize=["table_stride", "num_splits"])
@@ -129,5 +129,4 @@ def paged_decode(
         max(16, triton.next_power_of_2(group)), padded, min(64, 2**14 // (padded * q.element_size())), _MIN_SPLIT,
     )  # fmt: skip
     if partial is not None:
-        splits = triton.next_power_of_2(num_splits)
-        _merge[num_requests, num_heads](out, partial, out.stride(0), num_splits, width, padded, splits)
+        _merge[num_requests, num_heads](out, partial, out.stride(0), num_splits, width, padded, _MAX_SPLITS)

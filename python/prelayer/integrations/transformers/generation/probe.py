@@ -161,7 +161,8 @@ class _Run:
     def _attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **more: Any) -> Tensor:
         stored, self._stored = self._stored, None
         is_causal = getattr(module, "is_causal", True) if more.get("is_causal") is None else more["is_causal"]
-        layer = stored and CachedLayer(*((t.size(1), t.size(3)) for t in stored), 0)  # type: ignore[call-arg]
+        shapes = [(t.size(1), t.size(3)) for t in stored or ()]
+        layer = CachedLayer(shapes[0], shapes[1], 0) if shapes else None
         is_direct = stored is not None and stored[0] is k and stored[1] is v
         is_direct &= q.stride(3) == k.stride(3) == v.stride(3) == 1 and q.size(3) == v.size(3)
         self.calls.append(_Call(is_causal, attention_mask, more, layer, is_direct, (q.size(3), v.size(3))))

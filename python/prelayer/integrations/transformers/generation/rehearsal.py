@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prelayer.integrations.transformers.generation.internals import Pager
 from prelayer.integrations.transformers.generation.probe import NUM_TOKENS, RefusalError, Traits, probe_ids
-from prelayer.integrations.transformers.generation.runner import Runner
+from prelayer.integrations.transformers.generation.runner import MAX_RUNNING, Runner, pages_single_tokens
 from prelayer.positions.layout import Layout
 
 _CHUNKS = (NUM_TOKENS // 2, NUM_TOKENS // 2 - 1, 1)  # with no past, with one, and as in decoding
@@ -30,6 +30,8 @@ def rehearse(model: Any, traits: Traits, page_size: int, text: Layout, expected:
     for size in _CHUNKS:
         (chunk,) = chunks = pager.schedule(size)
         with _noting_waits(weight.is_cuda) as waits:
+            if size == 1 and pages_single_tokens(traits, weight.device):  # experts pick their kernels by the batch
+                runner.run(chunks, chunk.token_ids, [0], padding=MAX_RUNNING - 1)
             logits = runner.run(chunks, chunk.token_ids, [0])[0]
         pager.advance(chunks)
         ours, theirs = (t.float() - t.float().mean() for t in (logits, expected[chunk.past + size - 1]))

@@ -1,6 +1,7 @@
 """Runs the model on one ragged step, and replays decoding steps as CUDA graphs."""
 
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -19,6 +20,7 @@ from prelayer.state.input_state import InputState
 MAX_RUNNING = 256
 # Reading the weights takes as long for few rows as for many, and each graph costs a capture. So there are few.
 _GRAPH_ROWS = (16, 64, 128, 192, MAX_RUNNING)
+_PATIENCE = 48  # steps
 
 Rows = Sequence[tuple[int, Tensor]]
 
@@ -43,6 +45,8 @@ class Runner:
         self._uses_flash = traits.layers.fits_flash and kernels.runs_flash(weight)
         self._uses_graphs = self._is_paged and weight.is_cuda and traits.waits_for_gpu is False
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._wanted: Counter[int] = Counter()
+        self._has_run = False
         self._pool = torch.cuda.graph_pool_handle() if self._uses_graphs else None
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.tokens = torch.zeros(MAX_RUNNING, dtype=torch.int64, device=weight.device)  # of the last step, by row
@@ -61,33 +65,45 @@ class Runner:
             self._deep.set_rows(slot, levels)
             (self._deep_slots.add if levels else self._deep_slots.discard)(slot)
 
-    def run(self, chunks: Sequence[Chunk], token_ids: list[int], slots: list[int]) -> Tensor:
+    def run(self, chunks: Sequence[Chunk], token_ids: list[int], slots: list[int], padding: int = 0) -> Tensor:
         """Queues a step. Returns the logits of each chunk's last token, and puts their best in `tokens`.
 
-        An id of -1 - i stands for `tokens[i]`, which the host need not have seen yet.
+        An id of -1 - i stands for `tokens[i]`, which the host need not have seen yet. `padding` rows let an eager
+        step of paged tokens stand in for a graph's.
         """
         is_deep = not self._deep_slots.isdisjoint(slots)
-        has_graph = self._uses_graphs and not is_deep and len(token_ids) == len(chunks)
-        num_rows = next(rows for rows in _GRAPH_ROWS if rows >= len(chunks)) if has_graph else len(chunks)
+        # The first step is eager in any case: cuBLAS cannot set itself up inside a capture.
+        has_graph = self._uses_graphs and self._has_run and not is_deep and len(token_ids) == len(chunks)
+        num_rows = self._graph_rows(len(chunks)) if has_graph else len(chunks) + padding
         batch = Batch(self._pager, chunks, self._is_paged, not self._uses_flash, num_rows - len(chunks))
         batch.put("ids", token_ids)
         batch.put("slots", slots)
-        key = num_rows, batch.table_width
-        if has_graph and key in self._graphs:
-            graph, inputs, logits = self._graphs[key]
-            batch.send(self.tokens.device, into=inputs)
-            graph.replay()
-            return logits
-        inputs = batch.send(self.tokens.device)
-        logits = self._forward(batch, is_deep)
-        if has_graph:  # the eager step has loaded its kernels, and keeps the GPU busy meanwhile
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                self._graphs[key] = graph, inputs, self._forward(batch, False)
-            finally:
-                graph.capture_end()
+        self._has_run = True
+        if not has_graph:
+            batch.send(self.tokens.device)
+            return self._forward(batch, is_deep)
+        if (key := (num_rows, batch.table_width)) not in self._graphs:
+            self._graphs[key] = self._capture(batch)
+        graph, inputs, logits = self._graphs[key]
+        batch.send(self.tokens.device, into=inputs)
+        graph.replay()
         return logits
+
+    def _graph_rows(self, count: int) -> int:
+        """A capture costs about ten steps. So a larger graph serves until a smaller one has been wanted for long."""
+        best = next(rows for rows in _GRAPH_ROWS if rows >= count)
+        self._wanted[best] += 1
+        captured = [rows for rows, _ in self._graphs if rows >= count]
+        return min(captured) if captured and self._wanted[best] < _PATIENCE else best
+
+    def _capture(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        """The graph, and its input and output. `torch.cuda.graph` would also wait for the GPU and empty its cache."""
+        inputs, graph = batch.send(self.tokens.device), torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            return graph, inputs, self._forward(batch, False)
+        finally:
+            graph.capture_end()
 
     def check(self) -> None:
         self._state.check()

@@ -68,17 +68,17 @@ def _old_objects_frozen() -> Iterator[None]:
 def _on_own_stream(device: torch.device) -> Iterator[None]:
     """A graph cannot be captured on the default stream, which is left to the workers' uploads."""
     torch.cuda.current_stream(device).synchronize()
-    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+    with torch.cuda.device(device), torch.cuda.stream(side_stream(device)):
         try:
             yield
         finally:
-            _stream(device).synchronize()
+            side_stream(device).synchronize()
 
 
 @functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all jobs, since torch keeps freed memory for the stream that used it."""
-    return torch.cuda.Stream(device)
+def side_stream(device: torch.device, is_urgent: bool = False) -> torch.cuda.Stream:
+    """The same for all jobs, since torch keeps freed memory for the stream that used it."""
+    return torch.cuda.Stream(device, priority=-int(is_urgent))
 
 
 def _warn_if_slow(model: Any, traits: Traits) -> None:

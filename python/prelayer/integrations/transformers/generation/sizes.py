@@ -14,14 +14,16 @@ from prelayer.integrations.transformers.generation.runner import MAX_RUNNING
 
 # A cache is zeroed when it is made. On a CPU that takes time, and more running requests gain nothing.
 _USUAL_MOST = {"cpu": 2**15, "cuda": 2**20}
-_ACTIVATION_ROWS = 48  # what a token of a step or a tower takes at its peak, in rows of the hidden size
+_ACTIVATION_ROWS = 96  # what a token takes at the peaks of a step and of a tower, in rows of the hidden size
+_ROOMY = 2**35  # free bytes with which a GPU takes larger steps, whose launches cost less for each token
 
 
 class Sizes:
     def __init__(self, model: Any, traits: Traits, options: Options) -> None:
         weight = model.get_input_embeddings().weight
+        free = _free_bytes(weight.device)
         # transformers' own engine may attend under one mask, which grows with the square of a step.
-        usual = 256 if not internals.HAS_PAGER else 8192 if weight.is_cuda else 1024
+        usual = 256 if not internals.HAS_PAGER else 1024 if weight.is_cpu else 4096 if free < _ROOMY else 16384
         self.max_batch_tokens = options.max_batch_tokens or usual
         self.page_size = options.page_size or 16
         if options.page_size is None and weight.is_cuda and internals.HAS_PAGER:
@@ -29,7 +31,6 @@ class Sizes:
 
         layers = traits.layers.cached
         token_bytes = weight.element_size() * sum(math.prod(shape) for layer in layers for shape in layer[:2])
-        free = _free_bytes(weight.device)
         activations = self.max_batch_tokens * _ACTIVATION_ROWS * weight[0].nbytes
         room = int(max(0.8 * free - activations, 0.25 * free)) // max(token_bytes, 1)
         self.most_tokens = options.max_cache_tokens or room  # the longest request that can be served

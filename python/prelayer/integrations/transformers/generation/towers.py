@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +19,7 @@ from prelayer.integrations.transformers.generation import internals, masks, prob
 from prelayer.integrations.transformers.generation.media import Item, Media
 from prelayer.integrations.transformers.generation.probe import RefusalError, Traits
 from prelayer.integrations.transformers.generation.prompts import Prompt
+from prelayer.integrations.transformers.generation.setting import side_stream
 
 _DEEPSTACK = "deepstack_visual_embeds"
 _SERVED = ("inputs_embeds", "position_ids", "attention_mask", "visual_pos_masks", _DEEPSTACK)
@@ -56,6 +57,15 @@ class Towers:
 
     def encode(self, prompts: Iterable[Prompt]) -> dict[int, str]:
         """Gives rows to the features that the prompts hold. Returns the errors, by the number of the request."""
+        with ExitStack() as stack:
+            if self._device.type == "cuda":
+                # A tower reads sizes back from the GPU. On a stream of its own, it then waits for no step.
+                stream = side_stream(self._device, is_urgent=True)
+                stack.callback(torch.cuda.current_stream(self._device).wait_stream, stream)
+                stack.enter_context(torch.cuda.stream(stream))
+            return self._encode_all(prompts)
+
+    def _encode_all(self, prompts: Iterable[Prompt]) -> dict[int, str]:
         errors: dict[int, str] = {}
         users: dict[Features, list[int]] = defaultdict(list)
         for prompt in prompts:

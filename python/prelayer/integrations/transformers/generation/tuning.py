@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from prelayer._torch import forward_hooks
 from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
 from prelayer.integrations.transformers.generation import internals, kernels
-from prelayer.integrations.transformers.patching.classes import with_global
+from prelayer.integrations.transformers.patching.classes import unpatched_class, with_global
 
 _TOWER_ATTENTION = "prelayer_flash"  # a tower makes one call for all its pictures if the name has "flash" in it
 _TOWER_ROTATION = "apply_rotary_pos_emb_vision"
@@ -27,8 +28,9 @@ def tuned(model: Any) -> Iterator[None]:
         if model.config.model_type in MODEL_TYPES and not is_patched(model):
             with suppress(ValueError):  # a model that `patch` refuses keeps its own rotation
                 stack.callback(unpatch, patch(model))
-        forwards = [*_norms(model)]
-        tower = getattr(model.base_model, "visual", None)
+        norms = dict(_norms(model))
+        forwards = [*_norms_in_rotation(model, norms), *norms.items()]
+        tower: Any = getattr(model.base_model, "visual", None)
         if hasattr(tower, "blocks") and hasattr(tower, "rotary_emb"):
             forwards += [*_patch_products(tower), *_tower_rotation(tower)]
             width = 4 * len(getattr(tower.rotary_emb, "inv_freq", ()))
@@ -86,6 +88,24 @@ def _rms_norm(norm: Any, x: Tensor, *more: Any, **options: Any) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
 
 
+def _norms_in_rotation(model: Any, plain_norms: Container[nn.Module]) -> Forwards:
+    """In a patched attention, the rotation's launch also norms the heads of q and k."""
+    for module in model.get_decoder().modules():
+        own: Any = unpatched_class(module)
+        norms: tuple[Any, Any] = getattr(module, "q_norm", None), getattr(module, "k_norm", None)
+        if own is not None and all(norm in plain_norms for norm in norms):
+            parts = module, *norms, module.q_proj, module.k_proj
+            if not any(forward_hooks(part) or "forward" in vars(part) for part in parts):
+                rotate_ = functools.partial(_norm_and_rotate_, *norms)
+                yield module, types.MethodType(with_global(own.forward, "apply_rotary_pos_emb", rotate_), module)
+                yield from ((norm, lambda x: x) for norm in norms)
+
+
+def _norm_and_rotate_(q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, positions: Tensor, rope: Any) -> Any:
+    rope.rotate_(positions, q, k, q_norm.weight, k_norm.weight, q_norm.variance_epsilon, heads_first=True)
+    return q, k
+
+
 def _patch_products(tower: nn.Module) -> Forwards:
     """A convolution whose kernel covers its whole input is a matrix product, which is many times as fast."""
     for module in tower.modules():
@@ -101,7 +121,7 @@ def _convolve(conv: nn.Conv3d, x: Tensor) -> Tensor:
 
 def _tower_rotation(tower: Any) -> Forwards:
     """The tower's (cos, sin) become (row and column, the same again), which only the rotation reads."""
-    attentions = [getattr(block, "attn", None) for block in tower.blocks]
+    attentions: list[Any] = [getattr(block, "attn", None) for block in tower.blocks]
     embedding, kinds = tower.rotary_emb, set(map(type, attentions))
     if (
         len(kinds) != 1

@@ -5,8 +5,9 @@ INSTALLED := .venv/.prelayer-installed
 
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZE_TESTS := $(wildcard $(patsubst %,tests/*/test_%.py,admission bad_input direct fuzz_lists layout merge_embeds positions* \
-	rotary step_properties stress_*))
+SANITIZE_TESTS := $(patsubst %,tests/ops/test_%.py,bad_input direct merge_embeds) tests/positions \
+	$(patsubst %,tests/state/test_%.py,admission results step_properties) $(wildcard tests/state/test_stress_*.py) \
+	tests/rotary/test_rotary.py
 
 .PHONY: demo peers test stress sanitize lint format bench dist check-dist clean
 

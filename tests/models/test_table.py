@@ -47,8 +47,8 @@ def axes_by_reader(fields):
 
 @pytest.mark.parametrize("model_type", sorted(set(known_families()) - {"hunyuan_vl"}))
 def test_every_reader_counts_the_same_axes_under_any_name(model_type):
-    register_family("my_vl", known_families()[model_type])
-    for name in (model_type, "my_vl"):
+    register_family("renamed_vl", known_families()[model_type])
+    for name in (model_type, "renamed_vl"):
         assert axes_by_reader({"model_type": name}) == {2 if model_type == "neomme" else 3}
 
 
@@ -56,13 +56,13 @@ def test_a_text_part_alone_has_one_axis_for_every_reader():
     assert axes_by_reader({"model_type": "qwen3_5_text", "rope_parameters": {"mrope_section": [11, 11, 10]}}) == {1}
 
 
-@pytest.mark.parametrize("text", [{}, {"text_config": {"model_type": "my_vl_text"}}])
+@pytest.mark.parametrize("text", [{}, {"text_config": {"model_type": "renamed_vl_text"}}])
 def test_a_family_under_a_new_name_brings_its_rotation(text):
-    register_family("my_vl", dataclasses.replace(known_families()["qwen3_vl"], video="grid"))
-    rope = Rotary.from_config({"model_type": "my_vl", **text})
+    register_family("renamed_vl", dataclasses.replace(known_families()["qwen3_vl"], video="grid"))
+    rope = Rotary.from_config({"model_type": "renamed_vl", **text})
     assert rope.axes.tolist() == [[0, 1, 2] * 20 + [0] * 4]
     torch.testing.assert_close(rope.inv_freq, 5e5 ** (-torch.arange(64) / 64))
-    assert place_media({"model_type": "my_vl"}, 4, [Media("video", 0, (2, 2, 2))]).num_dims == 3
+    assert place_media({"model_type": "renamed_vl"}, 4, [Media("video", 0, (2, 2, 2))]).num_dims == 3
 
 
 def test_glmga_rotates_as_its_language_model():

@@ -103,7 +103,7 @@ def test_requests_as_people_save_them(tmp_path, encoding, newline):
     "line, words",
     [
         ("[1]", "JSON object"),
-        ("[" * 100_000, "nested more than 64 levels"),
+        ("[" * 100_000, "not valid JSON"),
         ("{}", "exactly one of"),
         ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
         ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),

@@ -134,6 +134,9 @@ def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), replay(graph))[1])
     model = vision_model(model_type, "cuda").to(torch.bfloat16)
+    for module in model.modules():
+        if hasattr(module, "top_k"):  # with every expert taken, rounding cannot pick another
+            module.top_k = module.num_experts
     requests = [vision_request(model, 2 + i, (1, 2 + i, 5), 3, (1, 2, 2), 1) for i in range(6)]
     for request in requests:
         request.media["pixel_values"] = request.media["pixel_values"].bfloat16()

@@ -121,7 +121,7 @@ def test_features_live_only_until_their_prompt_is_prefilled(monkeypatch):
     running, encoded, held = map(max, zip(*alive, strict=True))
     assert running > 40
     assert encoded <= 64 // 16 + 1
-    assert held <= 3 * 64 // 16 + encoded + 8
+    assert held <= 2 * 64 // 16 + encoded + 2
     assert alive[-1] == (0, 0, 0)
 
 

@@ -26,6 +26,7 @@ from prelayer.integrations.transformers.generation.loader import Task
 from prelayer.integrations.transformers.generation.requests import Options, Request, Result
 from prelayer.state.place import Place
 
+_MAX_WORKERS = 8
 _OPTIONS = ("max_new_tokens", "max_batch_tokens", "max_cache_tokens", "max_adapters", "compile", "seed")
 
 
@@ -78,7 +79,7 @@ class _Run:
         job = Job(self._loaded.model, options, self._answer, self._count_tokens)
         self._reader = Reader(self._loaded, self._requests.folder, args.allow_remote_media, job.max_length)
         with tqdm(total=count, unit="request", disable=None, leave=False, miniters=0) as self._bar:
-            job.run(self._tasks(), count)
+            job.run(self._tasks(), count, min(max(len(os.sched_getaffinity(0)), 2), _MAX_WORKERS))
 
     def report(self, outcome: str) -> None:
         num_earlier = len(self._output.done)

@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers.video_utils import VideoMetadata
 
-MAX_BYTES = {"image": 2**28, "video": 2**32}
 MAX_PIXELS = 2**26  # of a picture or a frame
 MAX_REQUEST_PIXELS = 2**30  # of all the pictures and sampled frames of a request
 MAX_FRAMES, MAX_SAMPLED_FRAMES = 2**20, 1024

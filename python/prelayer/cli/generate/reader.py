@@ -11,12 +11,13 @@ from prelayer._checks import show
 from prelayer._text import shortened
 from prelayer.adapters.embeds import load_embeds
 from prelayer.adapters.schema import PromptAdapterRequest
-from prelayer.cli.generate.decoding import MAX_BYTES, Decoder
 from prelayer.cli.generate.fields import parts_of
 from prelayer.cli.generate.model import Loaded
 from prelayer.cli.generate.sources import local_path, open_source
 from prelayer.config.hub import is_hub_id
 from prelayer.integrations.serving import Request
+
+MAX_FILE_BYTES = {"image": 2**28, "video": 2**32}
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _NOT_FOR_REQUESTS = {"return_tensors", "device", "data_format", "input_data_format", "video_metadata"}
@@ -86,6 +87,8 @@ class Reader:
             raise ValueError(f"{name} {show(fields[name])} cannot be tokenized: {shortened(error)}") from error
 
     def _processed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        from prelayer.cli.generate.decoding import Decoder  # text does without Pillow
+
         options, decoder = fields.get("mm_processor_kwargs", {}), Decoder()
         media = [part for part in parts_of(fields) if part["type"] != "text"]
         self._check_processor({part["type"] for part in media}, options)
@@ -134,14 +137,14 @@ class Reader:
             **({"processor_kwargs": dict(options)} if options else {}),
         )
 
-    def _video(self, decoder: Decoder, url: str, sample: Any) -> Any:
+    def _video(self, decoder: Any, url: str, sample: Any) -> Any:
         with self._opened("video", url) as file:
             return decoder.video(file, sample)
 
     @contextmanager
     def _opened(self, kind: str, url: str) -> Iterator[IO[bytes]]:
         try:
-            with open_source(url, self._folder, MAX_BYTES[kind], self._allows_remote) as file:
+            with open_source(url, self._folder, MAX_FILE_BYTES[kind], self._allows_remote) as file:
                 yield file
         except Exception as error:  # each format's decoder has errors of its own
             reason = getattr(error, "strerror", None) or error

@@ -18,7 +18,7 @@ from prelayer.integrations.transformers.generation.setting import set_for_job
 from prelayer.integrations.transformers.generation.sizes import Sizes
 from prelayer.integrations.transformers.generation.towers import Towers
 
-_STEPS_AHEAD = 3  # how many steps' tokens the loader keeps ready
+_STEPS_AHEAD = 2  # how many steps' tokens the loader keeps ready
 # A step with a prompt in it has no CUDA graph. So a full engine takes new requests many at a time.
 _MIN_WAVE = MAX_RUNNING // 8
 
@@ -47,14 +47,17 @@ class Job:
         self._running: dict[int, tuple[Prompt, list[int]]] = {}
         self._wave: list[Prompt] = []  # taken from the loader, and not yet in the engine
 
-    def run(self, tasks: Iterable[Task], count: int) -> None:
-        """Serves `count` tasks. A bad request gets its error as a result; a failure of the engine is raised."""
+    def run(self, tasks: Iterable[Task], count: int, num_workers: int = 2) -> None:
+        """Serves `count` tasks. A bad request gets its error as a result; a failure of the engine is raised.
+
+        Workers take Python's lock from the thread that launches kernels, so more pay only where tasks decode files.
+        """
         self._num_unseen = count
         with ExitStack() as stack:
             stack.enter_context(set_for_job(self._model, self._traits, self._sizes, self._text, self._options.compile))
             stack.callback(self._close_engine)
             ahead = _STEPS_AHEAD * self._sizes.max_batch_tokens
-            self._loader = stack.enter_context(closing(Loader(tasks, self._prepare, ahead, MAX_RUNNING)))
+            self._loader = stack.enter_context(closing(Loader(tasks, self._prepare, ahead, MAX_RUNNING, num_workers)))
             while self._running or self._wave or not self._loader.is_done:
                 self._gather()
                 self._admit()

@@ -1,7 +1,6 @@
 """Prepares prompts in worker threads, a few steps ahead of the engine and no further."""
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +11,6 @@ from prelayer._text import describe
 from prelayer.integrations.transformers.generation.prompts import Prompt
 from prelayer.integrations.transformers.generation.requests import Request
 
-_MAX_WORKERS = 8
 # A prompt is waited for this long, which keeps batches full and alike from run to run. Then later ones may pass it.
 _GRACE = 0.25
 _PATIENCE_AT_EXIT = 2.0
@@ -31,7 +29,12 @@ class Loader:
     """Workers pause while `max_tokens` tokens or `max_prompts` prompts wait to be taken."""
 
     def __init__(
-        self, tasks: Iterable[Task], prepare: Callable[[int, Request], Prompt], max_tokens: int, max_prompts: int
+        self,
+        tasks: Iterable[Task],
+        prepare: Callable[[int, Request], Prompt],
+        max_tokens: int,
+        max_prompts: int,
+        num_workers: int,
     ) -> None:
         self._tasks, self._prepare = iter(tasks), prepare
         self._max_tokens, self._max_prompts = max_tokens, max_prompts
@@ -41,8 +44,9 @@ class Loader:
         self._crash: BaseException | None = None
         self._changed = threading.Condition()
         # Daemons, so that one which waits for a server cannot keep an interrupted program alive.
-        count = min(_MAX_WORKERS, max(2, len(os.sched_getaffinity(0))))
-        self._workers = [threading.Thread(target=self._work, name="prelayer-loader", daemon=True) for _ in range(count)]
+        self._workers = [
+            threading.Thread(target=self._work, name="prelayer-loader", daemon=True) for _ in range(num_workers)
+        ]
         for worker in self._workers:
             worker.start()
 

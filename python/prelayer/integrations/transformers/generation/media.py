@@ -1,6 +1,5 @@
 """Checks what a processor returned for one prompt, and cuts it into the items that a vision tower encodes."""
 
-import hashlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import raise_if_out_of_memory, show
+from prelayer.integrations.transformers.generation.digests import digest_of
 from prelayer.positions.build import build_layout
 from prelayer.positions.layout import Layout
 
@@ -33,14 +33,6 @@ class Media(NamedTuple):
     inputs: dict[str, Tensor]  # all that the model would be given beside the ids
     items: list[Item]
     layout: Layout | None
-
-
-def digest_of(tensors: Mapping[str, Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.digest()
 
 
 def text_layout(model: Any) -> Layout:

@@ -14,7 +14,8 @@ from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.adapters.tensor_files import check_finite
 from prelayer.integrations.transformers.generation import internals
-from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader, digest_of
+from prelayer.integrations.transformers.generation.digests import digest_of
+from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.requests import Options, Request
 from prelayer.integrations.transformers.generation.sampling import Sampling, checked_sampling

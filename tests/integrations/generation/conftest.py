@@ -1,6 +1,5 @@
 import pytest
 from prelayer import InputState
-from prelayer.integrations.transformers.generation import internals
 
 
 @pytest.fixture
@@ -26,8 +25,3 @@ def preemptions(monkeypatch):
         RequestState, "create_equivalent_initial_request", lambda s: (numbers.append(s.request_id), restart(s))[1]
     )
     return numbers
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("pager") and not internals.HAS_PAGER:
-        pytest.skip("needs a later transformers")

@@ -224,7 +224,7 @@ def test_a_crash_of_the_engine_is_reported_and_keeps_what_is_finished():
 
     def crash(module, args, kwargs):
         if kwargs.get("position_ids") is not None and 20 in kwargs["position_ids"]:
-            raise RuntimeError("out of luck")
+            raise KeyError("out of luck")
 
     model.model.register_forward_pre_hook(crash, with_kwargs=True)
     finished, failed = generate(model, [short, Request([1])])

@@ -76,7 +76,10 @@ class Engine:
     def step(self) -> Iterator[tuple[int, int]]:
         """Queues a step, and yields the requests and tokens of the one before."""
         chunks = in_step_order(self._pager.schedule(self._max_batch_tokens))
-        done, self._queued = self._queued, self._queue(chunks) if chunks else None
+        try:
+            done, self._queued = self._queued, self._queue(chunks) if chunks else None
+        except Exception as error:  # whatever a model raises here, the fault is no one request's
+            raise RuntimeError(f"a step failed with {type(error).__name__}: {error}") from error
         if done is None:
             return
         if done.copied is not None:

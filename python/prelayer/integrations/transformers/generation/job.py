@@ -1,6 +1,7 @@
 """A whole job: lets prompts into the engine as there is room, and ends them."""
 
 import secrets
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
@@ -19,6 +20,7 @@ from prelayer.integrations.transformers.generation.sizes import Sizes
 from prelayer.integrations.transformers.generation.towers import Towers
 
 _STEPS_AHEAD = 2  # how many steps' tokens the loader keeps ready
+_WAIT_IF_IDLE, _WAIT_IF_RUNNING = 0.5, 0.02  # seconds that a step waits for prompts to fill it
 # A step with a prompt in it has no CUDA graph. So a full engine takes new requests many at a time.
 _MIN_WAVE = MAX_RUNNING // 8
 
@@ -94,8 +96,9 @@ class Job:
             return not (shares and prompt.features and prompt.features[0].leaders.get(prompt.media_prefix) in numbers)
 
         num_tokens = sum(prefilling.values())
+        until = time.monotonic() + (_WAIT_IF_RUNNING if self._running else _WAIT_IF_IDLE)
         while num_tokens < self._sizes.max_batch_tokens and len(self._wave) < places:
-            if (entry := self._loader.take(accepts, must=not self._running and not self._wave)) is None:
+            if (entry := self._loader.take(accepts, until, must=not self._running and not self._wave)) is None:
                 return
             self._num_unseen -= 1
             if not isinstance(prompt := entry.outcome, Prompt):

@@ -11,8 +11,6 @@ from prelayer._text import describe
 from prelayer.integrations.transformers.generation.prompts import Prompt
 from prelayer.integrations.transformers.generation.requests import Request
 
-# A prompt is waited for this long, which keeps batches full and alike from run to run. Then later ones may pass it.
-_GRACE = 0.25
 _PATIENCE_AT_EXIT = 2.0
 
 Task = tuple[int, Callable[[], Request]]  # a request's number, and what reads it
@@ -21,7 +19,6 @@ Task = tuple[int, Callable[[], Request]]  # a request's number, and what reads i
 @dataclasses.dataclass(eq=False)
 class Entry:
     number: int
-    deadline: float
     outcome: Prompt | str | None = None  # a string is an error
 
 
@@ -60,28 +57,29 @@ class Loader:
         with self._changed:
             return [entry.outcome.length for entry in self._entries if isinstance(entry.outcome, Prompt)]
 
-    def take(self, accepts: Callable[[Prompt], bool], must: bool) -> Entry | None:
-        """The first error or accepted prompt. Without `must`, it waits for none past its grace."""
+    def take(self, accepts: Callable[[Prompt], bool], until: float, must: bool) -> Entry | None:
+        """The first error or accepted prompt. One that is being prepared keeps its turn until the time `until`.
+
+        Waiting a little keeps batches full, and alike from run to run. With `must`, it waits for as long as it takes.
+        """
         with self._changed:
             while True:
                 if self._crash is not None:
                     raise self._crash
-                wait = None
+                left = until - time.monotonic()
                 for entry in self._entries:
                     if entry.outcome is None:
-                        if (left := entry.deadline - time.monotonic()) > 0:
-                            wait = left
+                        if left > 0:
                             break
                     elif isinstance(entry.outcome, str) or accepts(entry.outcome):
                         self._entries.remove(entry)
                         self._num_tokens -= _size(entry)
                         self._changed.notify_all()
                         return entry
-                num_busy = sum(entry.outcome is None for entry in self._entries)
-                more_start = not self._is_exhausted and self._has_room() and num_busy < len(self._workers)
-                if wait is None and not more_start and not (must and num_busy):
+                is_busy = any(entry.outcome is None for entry in self._entries)
+                if not (is_busy or (not self._is_exhausted and self._has_room())) or not (must or left > 0):
                     return None
-                self._changed.wait(wait)
+                self._changed.wait(left if left > 0 else None)
 
     def close(self) -> None:
         with self._changed:
@@ -113,7 +111,7 @@ class Loader:
             self._changed.notify_all()
             if task is None:
                 return None
-            self._entries.append(Entry(task[0], time.monotonic() + _GRACE))
+            self._entries.append(Entry(task[0]))
             return self._entries[-1], task[1]
 
     def _finish(self, entry: Entry, read: Callable[[], Request]) -> None:

@@ -131,6 +131,7 @@ def is_lookup(embedding: Any) -> bool:
 
 
 class _Call(NamedTuple):
+    layer: object  # its index
     is_causal: bool
     mask: object
     options: dict[str, Any]
@@ -165,7 +166,8 @@ class _Run:
         layer = CachedLayer(shapes[0], shapes[1], 0) if shapes else None
         is_direct = stored is not None and stored[0] is k and stored[1] is v
         is_direct &= q.stride(3) == k.stride(3) == v.stride(3) == 1 and q.size(3) == v.size(3)
-        self.calls.append(_Call(is_causal, attention_mask, more, layer, is_direct, (q.size(3), v.size(3))))
+        index, widths = getattr(module, "layer_idx", None), (q.size(3), v.size(3))
+        self.calls.append(_Call(index, is_causal, attention_mask, more, layer, is_direct, widths))
         self.seen += [t[0].transpose(0, 1).flatten(1).clone() for t in (q, k)]
         return v.repeat_interleave(q.size(1) // v.size(1), 1).transpose(1, 2).contiguous()
 
@@ -285,6 +287,8 @@ def _layers(calls: list[_Call], windows: list[int]) -> Layers:
     cached = [call.stored._replace(window=w) for call, w in zip(calls, windows, strict=True) if call.stored]
     if internals.HAS_PAGER and not calls[0].stored:
         raise RefusalError("its attention does not store keys and values through the cache")
+    if not internals.HAS_PAGER and len({call.layer for call in calls}) < len(calls):
+        raise RefusalError("a layer attends twice, and this transformers' cache has one place for each")
     fits_flash = all(
         call.widths[0] == call.widths[1]
         and kernels.fits_flash(call.widths[0])

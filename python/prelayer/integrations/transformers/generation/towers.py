@@ -151,7 +151,9 @@ class Towers:
         ours = (torch.arange(ids.size(1))[None] if media.layout is None else media.layout.dense()).to(self._device)
         if (theirs := given.get("position_ids")) is None:
             theirs = torch.arange(ids.size(1), device=self._device)
-        if not (theirs.reshape(-1, ids.size(1))[-max(len(ours), 3) :] == ours).all():
+        # Before its axes, a model may put each token's index.
+        axes = theirs.reshape(-1, ids.size(1))[-len(ours) :]
+        if (theirs.dim() == 3 and media.layout is None) or not (axes == ours).all():
             raise RefusalError("it gives their tokens other positions than prelayer does")
 
     def _at_decoder(self, **inputs: Tensor) -> dict[str, Any]:

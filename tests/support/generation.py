@@ -2,6 +2,7 @@
 
 import torch
 from prelayer.integrations.serving import Request
+from prelayer.integrations.transformers.generation import job
 from transformers import GenerationConfig
 
 
@@ -32,3 +33,9 @@ def request_of(inputs, **more):
 
 def tokens_of(results):
     return [result.error or result.token_ids for result in results]
+
+
+def wait_for_full_steps(monkeypatch):
+    """What a step holds then depends on the requests alone, and not on how busy the machine is."""
+    for name in ("_WAIT_IF_IDLE", "_WAIT_IF_RUNNING"):
+        monkeypatch.setattr(job, name, 600)

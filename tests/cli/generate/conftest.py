@@ -2,7 +2,13 @@ import json
 
 import pytest
 from prelayer.cli import main
+from support.generation import wait_for_full_steps
 from tiny_folder import save_tiny_llava
+
+
+@pytest.fixture(autouse=True)
+def _full_steps(monkeypatch):
+    wait_for_full_steps(monkeypatch)
 
 
 @pytest.fixture(scope="session")

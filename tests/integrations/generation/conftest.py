@@ -1,5 +1,11 @@
 import pytest
 from prelayer import InputState
+from support.generation import wait_for_full_steps
+
+
+@pytest.fixture(autouse=True)
+def _full_steps(monkeypatch):
+    wait_for_full_steps(monkeypatch)
 
 
 @pytest.fixture

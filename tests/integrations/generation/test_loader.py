@@ -14,7 +14,8 @@ def run(tasks, count, on_result=lambda number, result: None, **options):
     Job(random_model("cpu"), Options(max_new_tokens=2, **options), on_result, lambda count: None).run(tasks, count)
 
 
-def test_others_pass_a_request_that_is_slow_to_read():
+def test_others_pass_a_request_that_is_slow_to_read(monkeypatch):
+    monkeypatch.undo()
     order, others_are_done = [], threading.Event()
 
     def slow():

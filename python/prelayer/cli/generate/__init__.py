@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         default=64,
         metavar="N",
-        help="loaded at once; requests for others wait (default: %(default)s)",
+        help="on the device at once; requests for others wait (default: %(default)s)",
     )
     add("--compile", action="store_true", help="use torch.compile, which pays only in long jobs")
     add("--no-compile", action="store_false", dest="compile", help="the default")

@@ -1,6 +1,7 @@
 """Checks the fields of one request, in our own form or as a line of an OpenAI batch file. It opens no file."""
 
 import dataclasses
+import unicodedata
 from typing import Any
 
 from prelayer._checks import bounded, show, whole
@@ -130,8 +131,8 @@ def _check_prompt(fields: dict[str, Any]) -> None:
                 f"messages[{i}] must have a string role, and a string or a list as content, got {show(message)}"
             )
         # A chat template would copy "User" into the prompt as a role that the model has never seen.
-        if role not in _ROLES and role.strip().lower() in _ROLES:
-            raise ValueError(f"messages[{i}] has role {show(role)}; write {role.strip().lower()!r}")
+        if role != (meant := unicodedata.normalize("NFKC", role).strip(" .\t\n").lower()) and meant in _ROLES:
+            raise ValueError(f"messages[{i}] has role {show(role)}; write {meant!r}")
         if isinstance(content, list):
             message["content"] = [_part(f"messages[{i}].content[{j}]", part) for j, part in enumerate(content)]
 

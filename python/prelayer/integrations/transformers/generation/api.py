@@ -35,7 +35,7 @@ def generate(
         compile: Run the model's feed-forward blocks under torch.compile.
         page_size: Tokens in a block of the KV cache, the unit in which prefixes are shared. None fits the device.
         max_row_sets: Different soft prompts and embeddings on the device at once. Other requests wait.
-        max_adapters: Different adapters loaded at once. Requests for others wait.
+        max_adapters: Different adapters on the device at once. Requests for others wait.
         on_progress: Called with how many more tokens are settled, of each request's `max_new_tokens` in all.
         max_cache_tokens: The most tokens in the KV cache. None fits the job and the free memory.
         seed: Makes sampled requests repeat. torch's own generators are neither read nor changed.

@@ -22,6 +22,8 @@ from prelayer.integrations.transformers.generation.sampling import Sampling, che
 from prelayer.positions.layout import Layout
 from prelayer.state.rows import check_rows
 
+_ADAPTERS_ON_HOST = 256  # as many as the loader may have in hand
+
 
 class Span(NamedTuple):
     """Tokens that take other rows than their ids'."""
@@ -69,7 +71,9 @@ class PromptMaker:
         self._name, self._traits, self._options = type(model).__name__, traits, options
         self._media = MediaReader(model, text)
         self._adapter_lock = threading.Lock()  # so that requests that arrive together read their adapter once
-        self._adapter_rows = functools.lru_cache(options.max_adapters)(functools.partial(_read_adapter, weight.dtype))
+        self._adapter_rows = functools.lru_cache(max(options.max_adapters, _ADAPTERS_ON_HOST))(
+            functools.partial(_read_adapter, weight.dtype)
+        )
 
     def make(self, number: int, request: Request) -> Prompt:
         """Raises TypeError or ValueError for a bad request, and OSError for a file that cannot be read."""

@@ -9,6 +9,7 @@ the result. `Row`, in python/prelayer/models/row.py, says what each entry means.
 import copy
 import dataclasses
 import importlib
+import inspect
 import json
 import re
 import warnings
@@ -34,6 +35,7 @@ _LATENT = re.compile(r"qk_(no|ro)pe_head_dim|kv_lora_rank|index_topk")
 _STATES = re.compile(
     r"(n_)?mamba_(?!dt|.*bias).*|linear_.*(dim|heads|size)|ssm_state_size|state_size|conv_(kernel|L_cache|dim).*|n_groups"
     r"|num_heads|expand|chunk_size|attention_head_dim|cca_time\d|hc_count|ple_(conv.*|embed_dim)|ngram_size|swa_.*"
+    r"|conv1d_width|lru_width|short_conv_kernel_size"
 )
 _MEDIA = re.compile(
     r"(image|video|audio|vision|document)(_start|_end)?_token_id|(temporal_)?patch_size|(spatial|temporal)_merge_size"
@@ -46,6 +48,9 @@ _LOOSE = {
     "compress_rope_theta",
     "partial_rotary_factor": "partial_rotary_factor rotary_pct",
 }
+_ODD_SIZE = 2**7 * 3 * 71  # no default, and a multiple of most counts of heads
+_LENGTH = "max_position_embeddings"  # which some classes copy into their rope parameters
+_LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
 _MARKS = {"rope_theta": 777.0, "partial_rotary_factor": 0.75}
 
 Make = Callable[..., Any]  # fields -> the language model's config, or None if transformers refuses them
@@ -68,10 +73,13 @@ def survey() -> dict[str, Any]:
         transformers.logging.set_verbosity(verbosity)
     for name, facts in found.items():
         inner = facts
-        while inner.get("section"):
+        while inner.get("section") and not inner["any_type"]:
             inner = found.get(inner["section_type"], {})
         if inner.get("recurrent"):
             inner["architectures"] = sorted({*inner.get("architectures", ()), *_architectures(name)})
+    decoders = {*model_types(*GENERATIVE)} - {*model_types("MASKED_LM")} | {*model_types("SEQ_TO_SEQ_CAUSAL_LM")}
+    for name in decoders & found.keys():
+        found[name]["generates"] = True
     kept = {name: {key: value for key, value in found[name].items() if value} for name in sorted(found)}
     return {"transformers": transformers.__version__, "types": json.loads(json.dumps(kept))}
 
@@ -98,7 +106,13 @@ def _visit(found: dict[str, Any], name: str, cls: Any) -> None:
     sections = {key: value for key, value in vars(config).items() if isinstance(value, transformers.PreTrainedConfig)}
     key = next((key for key, value in sections.items() if text is value or text is _thinker_text(value)), None)
     if key is None:
-        found[name] = {**_fields(make, cls), "rope": _rope(make), **_rotation(make), "media": _media(config)}
+        found[name] = {
+            **_fields(make, cls),
+            "rope": _rope(make),
+            "rope_extras": _extras(config),
+            **_rotation(make),
+            "media": _media(config),
+        }
         return
     inner = type(sections[key])
     is_named = (
@@ -108,13 +122,19 @@ def _visit(found: dict[str, Any], name: str, cls: Any) -> None:
     _visit(found, text_type, inner)
     other = "gpt2" if text_type == "mistral" else "mistral"
     own = inner().get_text_config(decoder=True)
+    given = make(**{key: {"model_type": inner.model_type}}) or own
+    when_given = _differences(given, own)
+    marked = make(**{key: {"model_type": inner.model_type, "rope_theta": _MARKS["rope_theta"]}})
+    reads_theta = found.get(text_type, {}).get("rope", {}).get("", {}).keys() == {"given"}
+    if reads_theta and marked and _by_layer(marked) == _by_layer(given):
+        when_given["rope_parameters"] = _value(given, "rope_parameters")  # which outrank the file's rope_theta
     found[name] = {
         "section": key,
         "section_type": text_type,
         "any_type": getattr(make(**{key: {"model_type": other}}), "model_type", None) == other,
         "flat": _value(make(vocab_size=777), "vocab_size") == 777,
         "when_absent": _differences(text, own),
-        "when_given": _differences(make(**{key: {"model_type": inner.model_type}}) or own, own),
+        "when_given": {key: value for key, value in when_given.items() if value is not None or key == "head_dim"},
         "media": _media(getattr(config, "thinker_config", config)),
     }
 
@@ -129,6 +149,10 @@ def _value(config: Any, name: str) -> Any:
         return getattr(config, name)
     except Exception:
         return None
+
+
+def _per_head(config: Any) -> int:
+    return (_value(config, "hidden_size") or 0) // (_value(config, "num_attention_heads") or 2**62)
 
 
 def _is_recurrent(config: Any) -> bool:
@@ -151,7 +175,7 @@ def _fields(make: Make, cls: Any) -> dict[str, Any]:
     defaults, names, ignored = {}, {}, []
     for name in _wanted(bare):
         value = _value(bare, name)
-        if type(value) not in (int, float, str):
+        if type(value) not in (int, float, str) or value == -1:  # XLNet's length, for none
             continue
         if declared.get(name) == value:
             defaults[name] = value
@@ -168,15 +192,21 @@ def _fields(make: Make, cls: Any) -> dict[str, Any]:
             if name == "head_dim" and value == declared.get("qk_rope_head_dim"):  # which cannot always be changed alone
                 names[name], defaults[name] = "qk_rope_head_dim", value
     for name in (name for name in _wanted(bare) if name not in defaults and name not in ignored):
-        if _LENGTHS.fullmatch(name) and type(value := _value(bare, name)) is int:
+        if _LENGTHS.fullmatch(name) and type(value := _value(bare, name)) is int and value > 0:
             defaults[name] = value
-    for name, twin in cls.attribute_map.items():  # an older name of a field that we read
-        if twin in defaults and name not in defaults:
-            names.setdefault(twin, name)
+    for pair in cls.attribute_map.items():
+        for name, twin in (pair, pair[::-1]):
+            if name in defaults:
+                names.setdefault(name, twin)
+    # An older name that the class takes from its keywords can only be a string in its code.
+    words = [word for word in inspect.unwrap(cls.__post_init__).__code__.co_consts if isinstance(word, str)]
+    for word in (word for word in words if word.isidentifier() and word not in declared and word not in defaults):
+        changed = make(**{word: _ODD_SIZE})
+        names |= {name: word for name in defaults if _value(changed, name) == _ODD_SIZE}
     try:
-        head_size = getattr(bare, "head_dim", None)
-        per_head = bare.hidden_size // bare.num_attention_heads
-        is_plain = "head_dim" in defaults or head_size in (None, per_head)
+        wider = make(hidden_size=2 * bare.hidden_size) or bare
+        is_plain = all(getattr(each, "head_dim", None) in (None, _per_head(each)) for each in (bare, wider))
+        is_plain = "head_dim" in defaults or (is_plain and _per_head(bare) > 0)
     except Exception:
         is_plain = False
     facts = {"defaults": defaults, "names": names, "ignored": ignored, "odd_heads": not is_plain}
@@ -190,7 +220,9 @@ def _differences(config: Any, own: Any) -> dict[str, Any]:
     if ours != theirs:
         only_theta = {**ours, "rope_theta": 0} == {**(theirs or {}), "rope_theta": 0}
         changed |= {"rope_theta": ours["rope_theta"]} if only_theta else {"rope_parameters": ours}
-    if "head_dim" in changed and changed["head_dim"] == config.hidden_size // config.num_attention_heads:
+    if (head_size := _value(config, "head_dim")) and head_size != _per_head(config):
+        changed |= {"head_dim": head_size} if _value(own, "head_dim") in (None, _per_head(own)) else {}
+    elif "head_dim" in changed:
         changed["head_dim"] = None
     return changed
 
@@ -241,28 +273,37 @@ def _rope(make: Make) -> dict[str, Any]:
         def parameters(layer: str = layer, **fields: Any) -> dict[str, Any]:
             return _by_layer(make(**fields)).get(layer, {})
 
+        def loose(**fields: Any) -> dict[str, str]:
+            marks = [(key, name, _MARKS[key]) for key, names in _LOOSE.items() for name in names.split()]
+            return {
+                key: name for key, name, mark in marks[::-1] if parameters(**fields, **{name: mark}).get(key) == mark
+            }
+
         filled = parameters(**given) or {key: bare[key] for key in _LOOSE if key in bare}
-        base = {key: value for key, value in filled.items() if value is not None and key not in plain}
-        loose, moved = {}, set()
-        for key, names in _LOOSE.items():
-            for name in names.split():
-                if parameters(**{name: _MARKS[key]}).get(key) == _MARKS[key]:
-                    moved.add(key)
-                    loose.setdefault(key, name)
-                elif parameters(**given, **{name: _MARKS[key]}).get(key) == _MARKS[key]:
-                    loose.setdefault(key, name)
-        pinned = {
-            key: value for key, value in bare.items() if key not in moved and (key, value) != ("rope_type", "default")
-        }
+        filled = {key: value for key, value in filled.items() if value is not None and key not in (*plain, _LENGTH)}
+        absent = {key: value for key, value in bare.items() if value is not None and key != _LENGTH}
+        scaled = parameters(**_LINEAR) or (not layer and {"factor": 3})
         own = {
-            "filled": {**base, **{key: bare[key] for key in moved if key in bare and key not in base}},
-            "when_absent": {key: value for key, value in pinned.items() if value is not None},
-            "loose": None if loose == {key: key for key in _LOOSE} else {key: loose.get(key) for key in _LOOSE},
-            "unscaled": bool(layer)
-            and parameters(rope_scaling={"rope_type": "linear", "factor": 3.0}).get("factor") != 3,
+            "given": {"defaults": filled, "loose": loose(**given) if parameters(**given) else loose()},
+            "absent": {"defaults": absent, "loose": loose()},
+            "unscaled": not scaled or scaled.get("factor") != 3,
         }
+        if layer and not own["unscaled"]:
+            variant = {"defaults": {key: scaled[key] for key in _LOOSE if key in scaled}, "loose": loose(**_LINEAR)}
+            own["scaled"] = variant != own["given"] and variant
+        if own["absent"] == {**own["given"], "defaults": {**filled, "rope_type": "default"}}:
+            del own["absent"]
+        if own["given"]["loose"] == {key: key for key in _LOOSE}:
+            del own["given"]["loose"]
         facts[layer] = {key: value for key, value in own.items() if value}
     return facts
+
+
+def _extras(config: Any) -> list[str]:
+    """Rope parameters that only this model type reads: those that its class does not complain of."""
+    own = {key for parameters in _by_layer(config).values() for key in parameters}
+    common = {"rope_type", "type", "factor", "original_max_position_embeddings", *_LOOSE}
+    return sorted({*own, *(config.ignore_keys_at_rope_validation or ())} - common)
 
 
 def _rotation(make: Make) -> dict[str, Any]:

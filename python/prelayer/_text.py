@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+def one_line(text: str) -> str:
+    """For a name, in which a line break would forge a line of output."""
+    return re.sub("[\t\n\u2028\u2029]", lambda match: match.group().encode("unicode_escape").decode(), printable(text))
+
+
 def shortened(value: object, limit: int = 500) -> str:
     """The start and end of `str(value)`. Another library's error may quote a whole file."""
     text = str(value)

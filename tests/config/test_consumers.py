@@ -103,7 +103,11 @@ def test_rope_scaling_replaces_the_scaling_in_rope_parameters():
     config = load_config(fields)
     assert [Rotary.from_config(each).scale for each in (fields, config)] == pytest.approx([1 + math.log(8) / 10] * 2)
     assert "the other scaling in rope_parameters is not" in config.warnings[0]
-    assert not load_config({**LLAMA, "rope_parameters": {**YARN, "rope_theta": 5}, "rope_scaling": YARN}).warnings
+    both = {**LLAMA, "rope_parameters": {**YARN, "rope_theta": 5}, "rope_scaling": YARN}
+    assert load_config(both).warnings == [
+        "config: rope_theta 5 is kept, but transformers drops rope_parameters for rope_scaling"
+    ]
+    assert not load_config({**both, "rope_theta": 5}).warnings
 
 
 @pytest.mark.parametrize("own", [{"rope_theta": 500}, {"rope_parameters": {"rope_type": "default", "rope_theta": 500}}])

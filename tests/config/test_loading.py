@@ -196,8 +196,12 @@ def test_a_broken_mrope_section(sections):
     [
         ({**LLAMA, "rope_scaling": {"rope_type": "yran", "factor": 4}}, {}, "'yran', an unknown scaling"),
         ({**LLAMA, "rope_parameters": YARN}, {"hf_overrides": {"rope_scaling": None}}, "supplies it again"),
-        ({"text_config": LLAMA}, {"hf_overrides": {"max_position_embeddings": 9}}, "is in text_config"),
-        ({"text_config": {"model_type": "new"}}, {}, "is missing, so max_model_len is an unchecked 2048"),
+        (
+            {"model_type": "llava", "text_config": LLAMA},
+            {"hf_overrides": {"max_position_embeddings": 9}},
+            "is in text_config",
+        ),
+        ({"model_type": "new"}, {}, "is missing, so max_model_len is an unchecked 2048"),
         (BAMBA, {"enable_prefix_caching": True, "block_alignment": 32}, "100 is not a multiple of block_alignment 32"),
     ],
 )
@@ -208,3 +212,15 @@ def test_a_surprise_gets_a_warning(fields, options, words):
 @pytest.mark.parametrize("suffix", ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel", "Model"])
 def test_which_models_pool(suffix):
     assert (load_config(model(f"Any{suffix}")).model_config.pooler_config is not None) == (suffix == "Model")
+
+
+@pytest.mark.parametrize("fields", [{"bos_token_id": 1, "do_sample": True}, {"peft_type": "PROMPT_TUNING"}])
+def test_json_that_is_no_model_config(fields):
+    config = load_config(fields)
+    assert "neither architectures nor model_type" in config.warnings[0]
+    assert config.model_config.pooler_config is None
+
+
+@pytest.mark.parametrize("model_type, pools", [("llama", False), ("qwen3_vl", False), ("bart", False), ("bert", True)])
+def test_without_architectures_the_model_type_tells_whether_it_pools(model_type, pools):
+    assert (load_config({"model_type": model_type}).model_config.pooler_config is not None) == pools

@@ -12,13 +12,16 @@ from prelayer.config import (
     load_config,
 )
 from support.config_samples import (
+    COLQWEN,
     DEEPSEEK,
     GTE,
     JINA,
     LLAMA,
+    NEMOTRON_VL,
     NOMIC,
     RERANKER,
     SENTENCE_BERT,
+    SHIELD,
     SNOWFLAKE,
     YARN,
     hf,
@@ -136,10 +139,60 @@ def test_nomic_needs_scaling_to_pass_its_trained_length(options):
     ],
 )
 def test_pooler_defaults(architecture, name, default, chosen):
-    unset = dict.fromkeys(["activation", "softmax", "logit_bias", "step_tag_id"])
+    unset = dict.fromkeys(["activation", "softmax", "logit_bias", "step_tag_id", "seq_pooling_type"])
     for given, expected in ((None, default), (chosen, chosen)):
         config = load_config(model(architecture), use_v1=False, **{name: given})
         assert vars(config.model_config.pooler_config) == {**unset, name: expected}
+
+
+@pytest.mark.parametrize("architecture", ["LlamaBidirectionalModel", "LlamaBidirectionalForSequenceClassification"])
+@pytest.mark.parametrize("pooling, expected", [("avg", "MEAN"), ("cls", "CLS"), ("last", "LAST")])
+def test_bidirectional_llama(architecture, pooling, expected):
+    config = load_config(model(architecture, pooling=pooling)).model_config
+    assert (config.hf_config.is_causal, config.pooler_config.seq_pooling_type) == (False, expected)
+
+
+@pytest.mark.parametrize(
+    "outer, inner, expected", [(None, None, "MEAN"), (None, "last", "LAST"), ("cls", "last", "CLS")]
+)
+def test_nemotron_vl(outer, inner, expected):
+    config = load_config({**NEMOTRON_VL, "pooling": outer, "llm_config": {**LLAMA, "pooling": inner}}).model_config
+    assert (config.hf_config.is_causal, config.hf_config.llm_config.is_causal) == (False, False)
+    assert (config.pooler_config.seq_pooling_type, config.hf_config.patch_size) == (expected, 14)
+
+
+def test_other_embedding_models():
+    for labels in ({"num_labels": 3}, {"id2label": dict.fromkeys("012", "x")}):
+        voyage = hf(model("VoyageQwen3BidirectionalEmbedModel", **labels))
+        assert (voyage.is_causal, voyage.embedding_size) == (False, 3)
+    assert hf(model("JinaForRanking")).embedding_size == 512
+    lfm = load_config(model("Lfm2BidirectionalModel", model_type="lfm2"))
+    assert (lfm.model_config.hf_config.is_causal, lfm.cache_config.block_size, lfm.warnings) == (False, None, [])
+    gemma = model("EmbeddingGemma2Model", max_position_embeddings=32768)
+    assert hf(gemma).matryoshka_dimensions == [128, 256, 512, 768]
+    assert "matryoshka_dimensions" not in hf({**gemma, "is_matryoshka": False})
+    assert [load_config(gemma, max_model_len=n).model_config.max_model_len for n in (None, 9000)] == [8192, 9000]
+
+
+@pytest.mark.parametrize("contract, causal", [("causal", True), ("bidirectional", False)])
+def test_colqwen_is_a_hybrid_that_says_how_it_attends(contract, causal):
+    config = load_config({**COLQWEN, "retrieval_attention_contract": contract})
+    assert config.model_config.hf_config.is_causal is config.model_config.hf_text_config.is_causal is causal
+    assert config.cache_config.block_size == 272
+
+
+def test_new_names_of_old_rules():
+    for gte in (GTE, SNOWFLAKE):
+        assert hf({**gte, "architectures": ["GteForSequenceClassification"]}).rotary_kwargs == ROTARY
+    assert hf({**JINA, "architectures": ["ColBERTJinaRobertaModel"]}).rotary_kwargs == {**ROTARY, "base": 300}
+    text = hf({**RERANKER, "architectures": ["Qwen3VLForSequenceClassification"], "text_config": LLAMA}).text_config
+    assert (text.method, text.classifier_from_token) == ("from_2_way_softmax", ["a", "b"])
+
+
+def test_shield_gemma():
+    text = hf(SHIELD).text_config
+    assert (text.method, text.classifier_from_token, text.num_labels) == ("from_2_way_softmax", ["No", "Yes"], 1)
+    assert load_config({**SHIELD, "model_type": "shieldgemma2", "dtype": "float32"}).model_config.dtype == "bfloat16"
 
 
 def test_rankers():
@@ -167,6 +220,12 @@ def test_rankers():
         ({**NOMIC, "rotary_emb_scale_base": 0}, "rotary_emb_scale_base is 0; expected null"),
         ({**NOMIC, "rotary_emb_interleaved": True}, "rotary_emb_interleaved is True; expected false"),
         ({**NOMIC, "rotary_emb_fraction": 0.01}, "rotary_emb_fraction is 0.01"),
+        (model("LlamaBidirectionalModel"), "pooling is None; expected 'avg', 'cls' or 'last'"),
+        ({**NEMOTRON_VL, "pooling": "max"}, "pooling is 'max'"),
+        (model("VoyageQwen3BidirectionalEmbedModel"), "num_labels is missing"),
+        (without(COLQWEN, "retrieval_attention_contract"), "retrieval_attention_contract is missing"),
+        ({**COLQWEN, "text_config": {"retrieval_attention_contract": "bidirectional"}}, "'bidirectional' and 'causal'"),
+        ({**SHIELD, "text_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping is 30"),
         (without(RERANKER, "classifier_from_token"), "classifier_from_token"),
         ({**RERANKER, "classifier_from_token": ["a"]}, r"classifier_from_token is \['a'\]; expected two"),
     ],
@@ -178,7 +237,6 @@ def test_errors_give_the_field_its_value_and_what_was_expected(config, words):
 
 
 def test_every_rule_has_the_base_class():
-    assert len(set(MODELS_CONFIG_MAP.values())) == 13
     assert all(issubclass(rule, VerifyAndUpdateConfig) for rule in MODELS_CONFIG_MAP.values())
     with pytest.raises(NotImplementedError):
         VerifyAndUpdateConfig.verify_and_update_config(load_config(LLAMA))

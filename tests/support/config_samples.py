@@ -37,6 +37,14 @@ NOMIC = {
     **{"max_trained_positions": 500, "rotary_emb_base": 700, "rotary_emb_fraction": 0.55, "rotary_scaling_factor": 2},
 }
 RERANKER = model("Qwen3ForSequenceClassification", is_original_qwen3_reranker=True, classifier_from_token=["a", "b"])
+NEMOTRON_VL = model("LlamaNemotronVLModel", llm_config=LLAMA, vision_config={"patch_size": 14})
+COLQWEN = {
+    "architectures": ["ColQwen3_5"],
+    "model_type": "qwen3_5",
+    "text_config": {},
+    "retrieval_attention_contract": "causal",
+}
+SHIELD = model("ShieldGemma2ForImageClassification", text_config={"vocab_size": 9})
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 500}
 SENTENCE_BERT = {"max_seq_length": 3000, "do_lower_case": False}
 
@@ -69,5 +77,7 @@ BAMBA = HYBRIDS["Bamba"]
 EVERY_RULE = [
     *(LLAMA, DEEPSEEK, GTE, SNOWFLAKE, JINA, NOMIC, RERANKER, MAMBA2, *HYBRIDS.values()),
     *map(model, ["Gemma3TextModel", "GptOssForCausalLM", "JinaVLForRanking", "FalconMambaForCausalLM"]),
+    *(NEMOTRON_VL, COLQWEN, SHIELD, model("LlamaBidirectionalModel", pooling="avg"), model("JinaForRanking")),
+    *(model("VoyageQwen3BidirectionalEmbedModel", num_labels=3), model("EmbeddingGemma2Model")),
     *map(model, ["Qwen2ForProcessRewardModel", "Qwen2ForRewardModel"]),
 ]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prelayer._files import parse_object
-from prelayer._text import printable
+from prelayer._text import one_line
 from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         options["hf_overrides"] = parse_object(args.hf_overrides, "--hf-overrides")
     config = load_config(args.config, args.sentence_bert_config, **options)
     report = {name: section(config) for name, section in SECTIONS.items()}
-    print(json.dumps(_strict(report)) if args.json else printable("\n".join(_lines(report))))
+    print(json.dumps(_strict(report)) if args.json else "\n".join(map(one_line, _lines(report))))
     if error := report["rotary"].get("error"):  # the rest of the report still holds
         raise ValueError(error)
     return 0
@@ -51,6 +51,7 @@ def _model(config: EngineConfig) -> dict[str, Any]:
         "source": config.inputs.source,
         "architecture": model.architecture,
         "model_type": model.hf_config.get("model_type"),
+        "language_model": ".".join(model.language.path) or None,
         "dtype": model.dtype,
         "rules": [rule.__name__ for rule in rules_for(config)],
     }

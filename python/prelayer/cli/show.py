@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from prelayer._checks import show
-from prelayer._text import printable
+from prelayer._text import one_line
 from prelayer.cli import config_argument
 from prelayer.cli.terminal import positive
 from prelayer.positions.build import build_layout
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         facts = {"model_type": model_type, "num_tokens": layout.num_tokens, "delta": layout.delta}
         print(json.dumps({**facts, "axes": names, "spans": spans}))
     else:
-        print(printable(title))
+        print(one_line(title))
         print(_table(spans, names))
     return 0
 

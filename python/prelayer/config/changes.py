@@ -32,7 +32,7 @@ def recording(config: EngineConfig, rule: str, reason: str) -> Iterator[None]:
     after = _values(config)
     explained = {change.field: change for change in config.changes[start:]}
     del config.changes[start:]
-    for path in {**explained, **before, **after}:
+    for path in {**explained, **before, **after} if before != after else ():
         old, new = before.get(path), after.get(path)
         if old is not new and old != new:  # `is`, because NaN differs from itself
             change = explained.get(path, Change(path, old, new, reason))
@@ -40,6 +40,8 @@ def recording(config: EngineConfig, rule: str, reason: str) -> Iterator[None]:
 
 
 def _contents(value: Any) -> Any:
+    if type(value) in (dict, list):
+        return value
     if isinstance(value, HFConfig):
         return value.as_dict()
     return vars(value) if dataclasses.is_dataclass(value) else value

@@ -30,9 +30,9 @@ def length_limit(model: ModelConfig) -> Limit:
     with model.hf_config.naming_source():
         rope = Rope(model.hf_config.as_dict())
         scaling = HFConfig({} if rope.layer_types else rope.settings(), text.label("rope_scaling."))
-    stated = {name: value for name in LIMIT_FIELDS if (value := text.get_int(name))}
-    stated = stated or {name: value for name in LIMIT_FIELDS if (value := rope.model.get(name))}
-    if declared := text.get_int("model_max_length", low=0):
+    stated = {name: value for name in LIMIT_FIELDS if name in text and (value := text.get_int(name))}
+    stated = stated or {name: value for name in LIMIT_FIELDS if (value := text.get_int(name))}
+    if declared := _declared(text):
         stated = {"model_max_length": declared}
     name = min(stated, key=stated.__getitem__, default="the default of")
     tokens = stated.get(name, _DEFAULT_LIMIT)
@@ -49,10 +49,14 @@ def length_limit(model: ModelConfig) -> Limit:
     return Limit(tokens, reason, binding=bool(stated))
 
 
+def _declared(text: HFConfig) -> int:
+    return ("model_max_length" in text and text.get_int("model_max_length", low=0)) or 0
+
+
 def resolve_length(model: ModelConfig, requested: int | None) -> int:
     limit = length_limit(model)
     if requested is None:
         return limit.tokens
-    if limit.binding and requested > max(limit.tokens, model.hf_text_config.get_int("model_max_length", low=0) or 0):
+    if limit.binding and requested > max(limit.tokens, _declared(model.hf_text_config)):
         raise ValueError(f"max_model_len is {requested}, but the model takes at most {limit.tokens} ({limit.reason})")
     return requested

@@ -1,23 +1,26 @@
 """`load_config`: reads a config, settles its rope fields, dtype and length, then applies the rules."""
 
 import copy
+import functools
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import show
 from prelayer.config import schema
 from prelayer.config.changes import recording
 from prelayer.config.length import LIMIT_FIELDS, length_limit, resolve_length
-from prelayer.config.normalize import SIZE_FIELDS, check_common_fields, settle_dtype, settle_rope_fields
+from prelayer.config.normalize import check_common_fields, settle_dtype, settle_rope_fields
 from prelayer.config.options import OPTIONS, checked_options
+from prelayer.config.overrides import apply_overrides
 from prelayer.config.reader import read_sentence_bert, read_with_source
 from prelayer.config.rules import apply_rules
 from prelayer.config.schema import EngineConfig, Inputs, ModelConfig, logger
 from prelayer.models.fields import HFConfig, plain_copy
-from prelayer.models.rope import ROPE_FIELDS, Rope
+from prelayer.models.rope import assumed
+from prelayer.models.table import ROWS, UNKNOWN
 
-_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel", "ForBlockDiffusion")
+_GENERATIVE_STARTS = ("NemotronH_",)
 
 
 def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -> EngineConfig:
@@ -44,15 +47,13 @@ def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -
     model = result.model_config
     if model.hf_overrides:
         with recording(result, "loading", "given in hf_overrides"):
-            _override(model)
+            apply_overrides(result)
     _classify(result)
     check_common_fields(model.hf_text_config)
-    with recording(result, "loading", "normalised"):
-        settle_rope_fields(result)
-    _warn_of_idle_overrides(result)
+    settle_rope_fields(result)
     settle_dtype(result)
     model.max_model_len = resolve_length(model, model.original_max_model_len)
-    if not length_limit(model).binding and not Rope(model.hf_config.as_dict()).model.row.recurrent:
+    if not length_limit(model).binding and not (model.original_max_model_len and model.language.row.recurrent):
         label = model.hf_text_config.label(LIMIT_FIELDS[0])
         result.warn(f"{label} is missing, so max_model_len is an unchecked {model.max_model_len}")
     apply_rules(result)
@@ -73,7 +74,7 @@ def _assemble(inputs: Inputs) -> EngineConfig:
     if counts := encoder.keys() >= {"max_seq_length", "do_lower_case"}:
         _ = encoder.get_int("max_seq_length"), encoder.get_bool("do_lower_case")  # errors name their file
     model = ModelConfig(
-        HFConfig(plain_copy(inputs.fields), prefix),
+        HFConfig(fields := plain_copy(inputs.fields), prefix, functools.partial(assumed, fields)),
         original_max_model_len=own.pop("max_model_len", None),
         encoder_config=plain_copy(encoder) if counts else None,
         **own,
@@ -89,36 +90,18 @@ def _assemble(inputs: Inputs) -> EngineConfig:
     )
 
 
-def _override(model: ModelConfig) -> None:
-    theta = model.hf_config.get("rope_theta")
-    if not callable(model.hf_overrides):
-        model.hf_config.update(model.hf_overrides)
-    elif isinstance(returned := model.hf_overrides(model.hf_config), Mapping) or hasattr(returned, "to_dict"):
-        model.hf_config = HFConfig(plain_copy(returned, "hf_overrides"), model.hf_config.label(""))
-    else:
-        raise TypeError(f"hf_overrides must return the config to use, got {show(returned)}")
-    if model.hf_config.get("rope_theta") not in (None, theta):  # or the file's inner one would outrank it
-        for section in filter(None, map(model.hf_config.get_section, ROPE_FIELDS[1:])):
-            section.update(dict.fromkeys(section.keys() & {"rope_theta"}, model.hf_config["rope_theta"]))
-
-
-def _warn_of_idle_overrides(config: EngineConfig) -> None:
-    model = config.model_config
-    hf, text = model.hf_config, model.hf_text_config
-    overrides = {} if callable(model.hf_overrides) else model.hf_overrides
-    if overrides.get("rope_scaling", True) is None and hf.get("rope_scaling") is not None:
-        config.warn("hf_overrides clears rope_scaling, but rope_parameters supplies it again; override that too")
-    if text is not hf:
-        for name in (*ROPE_FIELDS, *LIMIT_FIELDS, *SIZE_FIELDS):
-            if name in overrides and hf.get(name) != text.get(name):
-                config.warn(f"hf_overrides sets {name} at the top level, but the language model's is in text_config")
-
-
 def _classify(config: EngineConfig) -> None:
     model = config.model_config
     model.architecture = next(iter(model.hf_config.get_strings("architectures") or ()), None)
     pooling = _section(config.inputs, "pooler")
-    if not (model.architecture or "").endswith(_GENERATIVE):
+    if model.architecture is not None:
+        generates = model.architecture.endswith(_GENERATIVE) or model.architecture.startswith(_GENERATIVE_STARTS)
+    elif model_type := model.hf_config.get_str("model_type"):
+        generates = not pooling and ROWS.get(model_type, UNKNOWN).generates
+    else:
+        generates = not pooling
+        config.warn(model.hf_config.label("there is neither architectures nor model_type: is this a model's config?"))
+    if not generates:
         model.pooler_config = schema.PoolerConfig(**pooling)
     elif pooling:
         config.warn(f"{model.architecture} is generative and has no pooler, so it ignores {', '.join(pooling)}")

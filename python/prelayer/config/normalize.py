@@ -1,29 +1,23 @@
 """Fields that config files spell in several ways, brought to the one spelling that the rules read."""
 
+import dataclasses
+
 from prelayer._checks import show
 from prelayer.config.options import DTYPE_ALIASES, DTYPES
 from prelayer.config.schema import Change, EngineConfig
+from prelayer.models.doubts import doubts
 from prelayer.models.fields import HFConfig
-from prelayer.models.rope import LAYOUT_FIELDS, ROPE_FIELDS, Rope
+from prelayer.models.language import SIZE_FIELDS
+from prelayer.models.rope import ROPE_FIELDS, Rope
 from prelayer.models.table import ROWS, UNKNOWN
-
-_ROPE_TYPES = ("default", "linear", "dynamic", "ntk", "yarn", "longrope", "llama3", "proportional")
-SIZE_FIELDS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "vocab_size",
-)
 
 
 def check_common_fields(text: HFConfig) -> None:
     """Types of the fields that every engine reads, even where no rule does. Some models give one for each layer."""
-    for name in SIZE_FIELDS:
-        if not isinstance(text.get(name), list):
+    for name in (*SIZE_FIELDS, "vocab_size"):
+        if not isinstance(text.get(name), list | None):
             text.get_int(name, low=0)
-    if not isinstance(text.get("rope_theta"), list):
+    if not isinstance(text.get("rope_theta"), list | None):
         text.get_number("rope_theta")
 
 
@@ -32,9 +26,12 @@ def settle_rope_fields(config: EngineConfig) -> None:
     model = config.model_config
     with model.hf_config.naming_source():
         rope = Rope(model.hf_config.as_dict())
-        _ = rope.num_dims
+        _, found = rope.num_dims, doubts(rope)
+    for doubt in found:
+        config.warn(model.hf_config.label(doubt))
     for path, hf in {"model_config.hf_config": model.hf_config, model.text_config_path: model.hf_text_config}.items():
         _settle_rope(config, rope, hf, path)
+    config.changes[:] = [dataclasses.replace(change, rule=change.rule or "loading") for change in config.changes]
 
 
 def _settle_rope(config: EngineConfig, rope: Rope, hf: HFConfig, path: str) -> None:
@@ -42,25 +39,13 @@ def _settle_rope(config: EngineConfig, rope: Rope, hf: HFConfig, path: str) -> N
     with hf.naming_source():
         parameters, scaling = (rope.typed(section) for section in sections)
     inner = sections[1].get_number("rope_theta") or sections[0].get_number("rope_theta")
-    if inner is not None and (outer := hf.get_number("rope_theta")) != inner:
+    if inner is not None:
         config.set(f"{path}.rope_theta", inner, "taken from the rope parameters")
-        if outer is not None:
-            config.warn(f"{hf.label('rope_theta')} is {outer}, but as in transformers the inner one, {inner}, is used")
     reason = "rope_type takes its current name"
-    if parameters.get("rope_type", "default") != "default" or "mrope_section" in parameters:
-        if not scaling:
-            scaling, reason = {k: v for k, v in parameters.items() if k != "rope_theta"}, "taken from rope_parameters"
-        elif "rope_type" in scaling and _scaling_only(parameters) not in ({}, _scaling_only(scaling)):
-            config.warn(f"{hf.label('rope_scaling')} is used, and the other scaling in rope_parameters is not")
-    if (kind := scaling.get("rope_type")) is not None:
+    if not scaling and (parameters.get("rope_type", "default") != "default" or "mrope_section" in parameters):
+        scaling, reason = {k: v for k, v in parameters.items() if k != "rope_theta"}, "taken from rope_parameters"
+    if "rope_type" in scaling:
         config.set(f"{path}.rope_scaling", {**sections[1], **scaling}, reason)
-        if kind not in _ROPE_TYPES:
-            effect = "; its factor is taken to multiply the length" if "factor" in scaling else ""
-            config.warn(f"{hf.label('rope_scaling.rope_type')} is {show(kind)}, an unknown scaling{effect}")
-
-
-def _scaling_only(source: dict[str, object]) -> dict[str, object]:
-    return {k: v for k, v in source.items() if k not in (*LAYOUT_FIELDS, "type") and v != "default"}
 
 
 def settle_dtype(config: EngineConfig) -> None:

@@ -31,7 +31,7 @@ class Option:
 
 
 OPTIONS = {
-    "hf_overrides": Option("model", dict, "top-level fields of config.json to replace"),
+    "hf_overrides": Option("model", dict, "fields of config.json to change"),
     "dtype": Option("model", str, "the model's dtype", ("auto", *DTYPES, *DTYPE_ALIASES)),
     "max_model_len": Option("model", int, "the longest sequence, in tokens"),
     "activation": Option("pooler", bool, "whether the pooler applies its activation"),
@@ -42,8 +42,8 @@ OPTIONS = {
     "block_size": Option("cache", int, "tokens in an attention block"),
     "block_alignment": Option("cache", int, "the multiple of tokens that the attention back end needs in a block"),
     "enable_prefix_caching": Option("cache", bool, "whether requests share the blocks of a common prefix"),
-    "mamba_cache_dtype": Option("cache", str, "the conv state's dtype", ("auto", "float32")),
-    "mamba_ssm_cache_dtype": Option("cache", str, "the SSM state's dtype", ("auto", "float32")),
+    "mamba_cache_dtype": Option("cache", str, "the conv state's dtype", ("auto", *DTYPES)),
+    "mamba_ssm_cache_dtype": Option("cache", str, "the SSM state's dtype", ("auto", *DTYPES)),
     "mamba_page_size_padded": Option("cache", int, "bytes in a padded Mamba page"),
     "cuda_graph_sizes": Option("scheduler", list, "batch sizes to capture"),
     "tensor_parallel_size": Option("parallel", int, "tensor-parallel ranks"),

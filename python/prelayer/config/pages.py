@@ -1,14 +1,19 @@
 """Bytes of cache for one layer on one tensor-parallel rank."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from prelayer._checks import show
+from prelayer.config.options import DTYPES
 from prelayer.config.schema import EngineConfig
 from prelayer.models.recurrent import Recurrent, Setup, State
 from prelayer.models.table import ROWS
 
 MAMBA_FAMILIES = {name: row.state for row in ROWS.values() for name in row.architectures if row.state}
+_STATELESS = ("Lfm2BidirectionalModel",)  # an encoder keeps nothing from step to step
+# In the name of a field, or of a kind of layer.
+_RECURRENT = re.compile(r"mamba|\b(ssm|kda|gdn)[_']|linear_(att|conv)|'(conv|recurrent)'|conv_L|hybrid_over")
 _ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -38,41 +43,76 @@ def page_sizes(config: EngineConfig) -> PageSizes | None:
     return PageSizes(config.cache_config.block_size, attention_bytes_per_token(config), mamba_page_bytes(config))
 
 
+def recurrent_of(config: EngineConfig) -> Recurrent | None:
+    """By architecture, or else by the type of the language model."""
+    model = config.model_config
+    if model.architecture in _STATELESS:
+        return None
+    return MAMBA_FAMILIES.get(model.architecture or "") or model.language.row.state
+
+
 def is_hybrid(config: EngineConfig) -> bool:
-    family = MAMBA_FAMILIES.get(config.model_config.architecture or "")
-    return family is not None and family.attention_head_size is not None
+    return (recurrent := recurrent_of(config)) is not None and recurrent.attention_head_size is not None
+
+
+def has_unknown_states(config: EngineConfig) -> bool:
+    """Whether the config shows recurrent layers that we cannot size."""
+    model = config.model_config
+    if recurrent_of(config) is not None or model.architecture in _STATELESS:
+        return False
+    text = model.hf_text_config.as_dict()
+    lists = [text[name] for name in ("layer_types", "layers_block_type", "block_types") if name in text]
+    words = " ".join([*(str(name) for name in text if text[name]), *map(str, lists)])
+    return model.language.row.recurrent or _RECURRENT.search(words) is not None
+
+
+def ssm_dtype_of_model(config: EngineConfig) -> str | None:
+    """The dtype that the file asks for, or else that the model needs."""
+    hf = config.model_config.hf_text_config
+    for name in ("mamba_ssm_cache_dtype", "mamba_ssm_dtype"):
+        if (value := hf.get_str(name) or "auto") != "auto":
+            if (dtype := value.removeprefix("torch.")) not in DTYPES:
+                raise ValueError(f"{hf.label(name)} is {show(value)}; expected one of {', '.join(DTYPES)}")
+            return dtype
+    return _known(config).ssm_dtype
 
 
 def state_shapes(config: EngineConfig) -> list[State]:
     """The shape and dtype of each recurrent state, the conv state first."""
-    model, cache, family = config.model_config, config.cache_config, _family(config)
-    if cache.mamba_cache_dtype == "float32" and not family.float32_cache:
-        raise ValueError(f"mamba_cache_dtype is float32, which {model.architecture} cannot use; expected auto")
-    conv = model.dtype if cache.mamba_cache_dtype == "auto" else cache.mamba_cache_dtype
-    ssm = conv if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
-    setup = Setup(config.parallel_config.tensor_parallel_size, config.num_speculative_tokens, conv, ssm)
-    return family.states(model.hf_text_config, setup)
+    return _known(config).states(config.model_config.hf_text_config, _setup(config))
 
 
 def mamba_page_bytes(config: EngineConfig) -> int:
-    return sum(math.prod(state.shape) * _element_bytes(state.dtype) for state in state_shapes(config))
+    """Of the kind of layer that needs most."""
+    recurrent, hf, setup = _known(config), config.model_config.hf_text_config, _setup(config)
+    kinds = recurrent.states(hf, setup), recurrent.other_states(hf, setup)
+    return max(sum(math.prod(state.shape) * _element_bytes(state.dtype) for state in states) for states in kinds)
 
 
 def attention_bytes_per_token(config: EngineConfig) -> int:
-    model, dtype = config.model_config, config.cache_config.cache_dtype
-    if (head_size := _family(config).attention_head_size) is None:
+    model, dtype, recurrent = config.model_config, config.cache_config.cache_dtype, _known(config)
+    if recurrent.attention_head_size is None:
         raise ValueError(f"architecture is {show(model.architecture)}, which has no attention layers")
     hf = model.hf_text_config
     heads = hf.get_int("num_key_value_heads") or hf.need_int("num_attention_heads")
-    heads_per_rank = max(1, heads // config.parallel_config.tensor_parallel_size)
-    return 2 * heads_per_rank * head_size(hf) * _element_bytes(model.dtype if dtype == "auto" else dtype)
+    count = 1 if recurrent.latent else 2 * max(1, heads // config.parallel_config.tensor_parallel_size)
+    return count * recurrent.attention_head_size(hf) * _element_bytes(model.dtype if dtype == "auto" else dtype)
 
 
-def _family(config: EngineConfig) -> Recurrent:
-    name = config.model_config.architecture
-    if name is None or name not in MAMBA_FAMILIES:
-        raise ValueError(f"architecture is {show(name)}, whose state shapes are unknown; add it to MAMBA_FAMILIES")
-    return MAMBA_FAMILIES[name]
+def _setup(config: EngineConfig) -> Setup:
+    model, cache = config.model_config, config.cache_config
+    if cache.mamba_cache_dtype == "float32" and not _known(config).float32_cache:
+        raise ValueError(f"mamba_cache_dtype is float32, which {model.architecture} cannot use; expected auto")
+    conv = model.dtype if cache.mamba_cache_dtype == "auto" else cache.mamba_cache_dtype
+    ssm = ssm_dtype_of_model(config) if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
+    return Setup(config.parallel_config.tensor_parallel_size, config.num_speculative_tokens, conv, ssm or conv)
+
+
+def _known(config: EngineConfig) -> Recurrent:
+    if (recurrent := recurrent_of(config)) is None:
+        name = show(config.model_config.architecture)
+        raise ValueError(f"architecture is {name}, whose state shapes are unknown; add it to MAMBA_FAMILIES")
+    return recurrent
 
 
 def _element_bytes(dtype: str) -> int:

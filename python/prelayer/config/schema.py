@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from prelayer._text import printable
+from prelayer._text import one_line
 from prelayer.models.fields import HFConfig
 from prelayer.models.language import LanguageModel
 from prelayer.models.rope import Rope
@@ -15,7 +15,7 @@ logger.addHandler(logging.NullHandler())
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg, record.args = one_line(record.getMessage()), ()
     return True
 
 
@@ -37,6 +37,7 @@ class PoolerConfig:
     softmax: bool | None = None
     logit_bias: float | None = None
     step_tag_id: int | None = None
+    seq_pooling_type: str | None = None  # "MEAN", "CLS" or "LAST", where the model's file says
 
 
 @dataclass
@@ -55,7 +56,7 @@ class ModelConfig:
     @property
     def hf_text_config(self) -> HFConfig:
         section: Any = self.hf_config
-        for key in self._language().path:
+        for key in self.language.path:
             section = section.get_section(key)
         return cast(HFConfig, section)
 
@@ -71,9 +72,10 @@ class ModelConfig:
     @property
     def text_config_path(self) -> str:
         """The dotted path under which changes to `hf_text_config` are recorded."""
-        return ".".join(["model_config.hf_config", *self._language().path])
+        return ".".join(["model_config.hf_config", *self.language.path])
 
-    def _language(self) -> LanguageModel:
+    @property
+    def language(self) -> LanguageModel:
         with self.hf_config.naming_source():
             return LanguageModel(self.hf_config.as_dict())
 
@@ -143,7 +145,7 @@ class EngineConfig:
         *parents, name = path.split(".")
         owner: Any = self
         for parent in parents:
-            owner = getattr(owner, parent)
+            owner = owner.get_section(parent) if isinstance(owner, HFConfig) else getattr(owner, parent)
         old = owner.get(name) if isinstance(owner, HFConfig) else getattr(owner, name)
         setattr(owner, name, value)
         if old != value:

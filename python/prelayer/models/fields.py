@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeVar
 
 from prelayer._checks import show, whole
 from prelayer._files import without_point
@@ -14,6 +14,8 @@ _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 SCALARS = frozenset({str, int, float, bool, type(None)})
 MAX_DEPTH = 64  # which also ends a dict that holds itself
 _T = TypeVar("_T")
+
+Assumed = Callable[[dict[str, Any], str], Any]  # a section's fields, and the name of one that it lacks
 _MAX_INT = 10**40  # transformers writes 10^30 for a length without a limit
 
 
@@ -36,18 +38,34 @@ def plain_copy(value: Any, source: str = "config", depth: int = 0) -> Any:
     return copy.deepcopy(value)
 
 
+class _Naming(NamedTuple):
+    """A class, since a generator would cost several times what it guards."""
+
+    prefix: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError):
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{self.prefix}{error}") from None
+
+
 class HFConfig(MutableMapping[str, Any]):
     """A view of a plain dict. As attributes, `text_config` and the other `*_config` dicts are views too.
 
-    `get_*` give None for a field that is absent or null, and `need_*` raise.
+    As a mapping it holds what the file does. Attributes, `get_*` and `need_*` also know what `assumed` says of an
+    absent field. Failing that, `get_*` give None, as they do for a null, and the others raise.
     """
 
-    __slots__ = ("_fields", "_prefix", "_views")
+    __slots__ = ("_assumed", "_fields", "_prefix", "_views")
     _fields: dict[str, Any]
     _prefix: str
+    _assumed: Assumed | None
     _views: dict[str, "HFConfig"]
 
-    def __init__(self, fields: dict[str, Any], prefix: str = "") -> None:
+    def __init__(self, fields: dict[str, Any], prefix: str = "", assumed: Assumed | None = None) -> None:
+        object.__setattr__(self, "_assumed", assumed)
         object.__setattr__(self, "_fields", fields)
         object.__setattr__(self, "_prefix", prefix)
         object.__setattr__(self, "_views", {})
@@ -68,20 +86,19 @@ class HFConfig(MutableMapping[str, Any]):
         return len(self._fields)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._fields:
+        if (value := self._value(name)) is None and name not in self._fields:
             raise AttributeError(f"{self.label(name)} is missing")
-        value = self._fields[name]
         return self.get_section(name) if name.endswith("_config") and isinstance(value, dict) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
     def __delattr__(self, name: str) -> None:
-        getattr(self, name)
-        del self[name]
+        if self._fields.pop(name, self) is self:
+            raise AttributeError(f"{self.label(name)} is missing")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HFConfig, (self._fields, self._prefix)
+        return HFConfig, (self._fields, self._prefix, self._assumed)
 
     def __repr__(self) -> str:
         return f"HFConfig({self._fields!r})"
@@ -94,19 +111,15 @@ class HFConfig(MutableMapping[str, Any]):
         """A field as messages name it: 'model/config.json: text_config.head_dim'."""
         return self._prefix + name
 
-    @contextlib.contextmanager
-    def naming_source(self) -> Iterator[None]:
+    def naming_source(self) -> contextlib.AbstractContextManager[None]:
         """Puts the file's name before the errors of code that reads the plain dict."""
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(self.label(str(error))) from None
+        return _Naming(self._prefix)
 
     def get_section(self, name: str) -> "HFConfig | None":
-        if (fields := self._typed(name, dict, "a JSON object")) is None:
+        if name not in self._fields or (fields := self._typed(name, dict, "a JSON object")) is None:
             return None
         if name not in self._views or self._views[name].as_dict() is not fields:
-            self._views[name] = HFConfig(fields, f"{self.label(name)}.")
+            self._views[name] = HFConfig(fields, f"{self.label(name)}.", self._assumed)
         return self._views[name]
 
     def get_str(self, name: str) -> str | None:
@@ -122,7 +135,7 @@ class HFConfig(MutableMapping[str, Any]):
         return value
 
     def get_int(self, name: str, low: int = 1) -> int | None:
-        if (value := self.get(name)) is None:
+        if (value := self._value(name)) is None:
             return None
         number = whole(self.label(name), without_point(value))
         if number < low:
@@ -132,7 +145,7 @@ class HFConfig(MutableMapping[str, Any]):
         return number
 
     def get_number(self, name: str) -> float | None:
-        if (value := self.get(name)) is None:
+        if (value := self._value(name)) is None:
             return None
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise TypeError(f"{self.label(name)} must be a number, got {show(value)}")
@@ -153,8 +166,13 @@ class HFConfig(MutableMapping[str, Any]):
     def missing(self, name: str, expected: str) -> ValueError:
         return ValueError(f"{self.label(name)} is {'null' if name in self else 'missing'}; expected {expected}")
 
+    def _value(self, name: str) -> Any:
+        if name in self._fields or self._assumed is None or name.startswith("_"):
+            return self._fields.get(name)
+        return self._assumed(self._fields, name)
+
     def _typed(self, name: str, kind: type[_T], expected: str) -> _T | None:
-        value = self.get(name)
+        value = self._value(name)
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{self.label(name)} must be {expected}, got {show(value)}")
         return value

@@ -9,6 +9,7 @@ from prelayer.models.table import ROWS, UNKNOWN
 
 Fields = Mapping[str, Any]
 
+SIZE_FIELDS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 # Where a model that we do not know may keep it.
 _SECTIONS = ("text_config", "thinker_config", "llm_config", "language_config")
 
@@ -22,13 +23,16 @@ class LanguageModel:
         self.family, self.levels = row.family, [fields]
         self.path: list[str] = []
         self.assumed: Fields = {}
+        self.lacks: str | None = None  # the section that transformers wants its fields in, if the file has none
         while key := row.section or next((key for key in _SECTIONS if fields.get(key) is not None), None):
             if fields.get(key) is None:
                 name, self.assumed = row.section_type, row.when_absent
+                self.lacks = None if row.flat else key
             else:
                 fields = section_of(fields, key)
                 self.levels.insert(0, fields)
                 self.path.append(key)
+                self.lacks = None
                 own = model_type_of(fields)
                 is_free = row.section is None or (row.any_type and (own in ROWS or row.family is None))
                 name = own if own and is_free else row.section_type or name
@@ -57,6 +61,14 @@ class LanguageModel:
         if self.row.odd_heads:
             raise ValueError(f"the head size of model_type {self.model_type!r} is not known")
         return self.size("hidden_size") // self.size("num_attention_heads")
+
+
+def is_text_part(fields: Fields) -> bool:
+    """Whether this is the language model of an M-RoPE model, alone. It sees no media, so one axis serves for all."""
+    row, architectures = ROWS.get(name := model_type_of(fields), UNKNOWN), fields.get("architectures")
+    if row.family is not None:
+        return isinstance(architectures, list) and bool(architectures) and architectures[0] in row.text_only
+    return name.endswith("_text") and ROWS.get(name.removesuffix("_text"), UNKNOWN).family is not None
 
 
 def model_type_of(fields: Fields) -> str:

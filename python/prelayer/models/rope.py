@@ -8,16 +8,11 @@ from prelayer._checks import bounded, positive, show
 from prelayer._files import without_point
 from prelayer._text import shortened
 from prelayer.models.family import RULES
-from prelayer.models.language import Fields, LanguageModel, model_type_of, section_of
-from prelayer.models.rotary_spec import SCALING_ALIASES, RotarySpec
-from prelayer.models.table import ROWS, known_families
+from prelayer.models.language import Fields, LanguageModel, is_text_part, section_of
+from prelayer.models.rotary_spec import LAYOUT_FIELDS, SCALING_ALIASES, SECTION_NAMES, RotarySpec, unread_fields
+from prelayer.models.table import ROWS
 
 ROPE_FIELDS = ("rope_theta", "rope_parameters", "rope_scaling")
-_SECTION_NAMES = ("mrope_section", "xdrope_section")
-# What rope_parameters may hold besides a scaling.
-LAYOUT_FIELDS = ("rope_theta", "partial_rotary_factor", *_SECTION_NAMES, "mrope_interleaved")
-
-
 # Fields that may stand beside rope_parameters instead of inside, unless the row names others.
 _LOOSE = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
 
@@ -30,8 +25,8 @@ class Rope:
         self._fields, self._row = fields, model.row
         # Both come from one level, or half of an outer scaling would mix into the language model's own.
         own = next((level for level in model.levels if any(level.get(name) is not None for name in ROPE_FIELDS)), {})
-        self._parameters, self._scaling = (_present(section_of(own, name)) for name in ROPE_FIELDS[1:])
-        named = [name for name, value in {**self._scaling, **self._parameters}.items() if isinstance(value, Mapping)]
+        self.parameters, self.scaling = (_present(section_of(own, name)) for name in ROPE_FIELDS[1:])
+        named = [name for name, value in {**self.scaling, **self.parameters}.items() if isinstance(value, Mapping)]
         # The kinds of layer that have settings of their own. Empty if all layers are alike.
         self.layer_types = list(dict.fromkeys([*named, *filter(None, model.row.rope)]))
 
@@ -55,27 +50,39 @@ class Rope:
     def settings(self, layer_type: str | None = None) -> dict[str, Any]:
         """One flat dict, as transformers 5 spells it."""
         layer = self._row.rope.get(layer_type or "") or self._row.rope.get("", {})
-        parameters: Fields = self._parameters or self.model.assumed.get("rope_parameters", {})
-        scaling: Fields = self._scaling
+        parameters: Fields = self.parameters
+        if not parameters and not self.scaling:
+            parameters = self.model.assumed.get("rope_parameters", {})
+        scaling: Fields = self.scaling
         if self.layer_types:
             if layer_type not in self.layer_types:
                 known = shortened(", ".join(self.layer_types))
                 raise ValueError(f"layer_type must be one of {known}, got {show(layer_type)}")
             parameters = section_of(parameters, layer_type)
-            if layer.get("unscaled") or not scaling.keys().isdisjoint(self.layer_types):
-                scaling = section_of(scaling, layer_type)
-        if not parameters and not scaling:
-            parameters = layer.get("when_absent", {})
+        if layer.get("unscaled") or not scaling.keys().isdisjoint(self.layer_types):
+            scaling = section_of(scaling, layer_type or "")
+        facts = layer.get("given" if parameters else "scaled" if scaling else "absent") or layer.get("given", {})
         parameters, scaling = self.typed(parameters), self.typed(scaling)
         if "rope_type" in scaling:  # as in transformers, the one scaling replaces the other
             parameters = {key: value for key, value in parameters.items() if key in LAYOUT_FIELDS}
-        loose = _present({key: self.field(name) for key, name in layer.get("loose", _LOOSE).items() if name})
-        settings = {"rope_type": "default", **layer.get("filled", {}), **loose, **parameters, **scaling}
+        loose = _present({key: self.field(name) for key, name in facts.get("loose", _LOOSE).items()})
+        settings = {"rope_type": "default", **facts.get("defaults", {}), **loose, **parameters, **scaling}
         if settings["rope_type"] in ("llama3", "longrope", "yarn"):
             name = "original_max_position_embeddings"
             trained = settings.get(name, self.model.get("max_position_embeddings"))
             settings[name] = trained if self.layer_types or self.model.get(name) is None else self.model.get(name)
         return settings
+
+    def all_settings(self) -> dict[str, Any]:
+        """The rope_parameters that transformers would hold."""
+        return {layer_type: self.settings(layer_type) for layer_type in self.layer_types} or self.settings()
+
+    def unused(self, settings: Fields) -> list[str]:
+        """Of `settings`, the parameters that have no effect in transformers."""
+        unused = unread_fields(settings)
+        if self._row.rope:
+            unused += settings.keys() & {"alpha", *["truncate"] * bool(self.layer_types)}
+        return [key for key in unused if key not in self._row.rope_extras]
 
     def field(self, name: str) -> Any:
         """A field beside rope_parameters."""
@@ -91,12 +98,6 @@ class Rope:
         return None if self._row.rotates else _sections_anywhere(self._fields)
 
     @property
-    def is_text_part(self) -> bool:
-        """The language model of an M-RoPE model, alone. It sees no media, so all its axes are the same."""
-        name = model_type_of(self._fields)
-        return name.endswith("_text") and name.removesuffix("_text") in known_families()
-
-    @property
     def num_dims(self) -> int:
         """The number of position axes."""
         count, family = 1, self.model.family
@@ -104,7 +105,7 @@ class Rope:
             if not isinstance(sections, list | tuple) or not sections:
                 raise ValueError(f"mrope_section must be a list with a count for each axis, got {show(sections)}")
             count = len([bounded("each entry of mrope_section", without_point(entry), 0) for entry in sections])
-        return (family and RULES[family.rule][0]) or (1 if self.is_text_part else count)
+        return 1 if is_text_part(self._fields) else (family and RULES[family.rule][0]) or count
 
     @property
     def is_known(self) -> bool:
@@ -136,6 +137,8 @@ class Rope:
         if row.scalings is None and (kind := settings["rope_type"]) != "default":
             raise ValueError(f"model_type {model.model_type!r} allows no scaling, got rope_type {show(kind)}")
         length, layout = without_point(model.get("max_position_embeddings")), row.section_layout or "chunked"
+        unused = {*self.unused(settings), *unread_fields(settings)}
+        settings = {key: value for key, value in settings.items() if key not in unused}
         base = settings.get("rope_theta", RotarySpec.base)
         return RotarySpec(head_size, turning, length, base, settings, row.pairing, sections, layout, row.rotates_tail)
 
@@ -150,7 +153,7 @@ class Rope:
     def _sections(self, settings: Fields) -> Any:
         family, own = self.model.family, self._row.mrope_section
         default = own if isinstance(own, tuple) else family and family.defaults.get("mrope_section")
-        sections = next((settings[name] for name in _SECTION_NAMES if name in settings), default)
+        sections = next((settings[name] for name in SECTION_NAMES if name in settings), default)
         return list(map(without_point, sections)) if isinstance(sections, list) else sections
 
     def _sizes(self, settings: Fields) -> tuple[int, int]:
@@ -166,9 +169,22 @@ class Rope:
         return size, int(size * factor)
 
 
+def assumed(root: Fields, section: Fields, name: str) -> Any:
+    """What transformers gives for a field that `section` lacks, if that is the language model's in `root`."""
+    model = LanguageModel(root)
+    if model.levels[0] is not section or not model.row.defaults:
+        return None
+    if name in ("rope_parameters", "rope_theta") and model.row.rope:
+        parameters = Rope(root).all_settings()
+        return parameters if name == "rope_parameters" else parameters.get(name)
+    if name == "head_dim" and not model.row.odd_heads and model.get(name) is None:
+        return model.head_size or None
+    return model.get(name)
+
+
 def _sections_anywhere(fields: Fields) -> Any:
     """A model that we do not know may keep it under any parent."""
-    for name in _SECTION_NAMES:
+    for name in SECTION_NAMES:
         if fields.get(name) is not None:
             return fields[name]
     parents = (value for value in fields.values() if type(value) is dict)

@@ -19,6 +19,7 @@ class Row(NamedTuple):
     when_given: Mapping[str, Any] = _NONE  # defaults that replace its own, in a file with the section
     when_absent: Mapping[str, Any] = _NONE  # and in a file without
     media: Mapping[str, Any] = _NONE  # defaults of the token ids and merge sizes
+    generates: bool = False  # so does a file of this type that names no architecture
     # For a language model:
     defaults: Mapping[str, Any] = _NONE
     names: Mapping[str, str] = _NONE  # its own name for a field: n_embd for hidden_size
@@ -26,9 +27,11 @@ class Row(NamedTuple):
     odd_heads: bool = False  # without a head_dim, its head size is not hidden_size // num_attention_heads
     recurrent: bool = False
     architectures: Sequence[str] = ()  # that have its recurrent layers, whatever a file's model_type
-    # By layer type, or under "". Each outranks the last: `filled` defaults, `loose` fields that give a parameter, and
-    # the parameters `when_absent` from the file. An `unscaled` layer is passed over by the model's rope_scaling.
+    # By layer type, or under "": the `defaults` of rope_parameters, and the `loose` fields beside them that outrank
+    # those. They may differ where these are `given`, `absent`, or absent and `scaled`. An `unscaled` layer is passed
+    # over by the model's rope_scaling.
     rope: Mapping[str, Mapping[str, Any]] = _NONE
+    rope_extras: Sequence[str] = ()  # rope parameters that its own code reads
     pairing: str | None = None
     partial: bool = False  # partial_rotary_factor counts
 
@@ -42,4 +45,5 @@ class Row(NamedTuple):
     state: Recurrent | None = None
     # These are read from the row of the whole model.
     no_float16: bool = False
+    text_only: Sequence[str] = ()  # architectures that load its language model alone
     patchable: bool = False  # integrations.transformers.patch covers it

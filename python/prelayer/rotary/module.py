@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from prelayer._checks import bounded, show
 from prelayer.config.reader import read_config
 from prelayer.config.schema import EngineConfig
+from prelayer.models.doubts import doubts
 from prelayer.models.rope import Rope
-from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec
+from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread_fields
 from prelayer.ops.direct import fastest
 from prelayer.ops.tangents import refuse_tangents
 from prelayer.rotary.frequencies import scaled_frequencies
@@ -70,6 +72,8 @@ class Rotary(nn.Module):
         if max_model_len is not None:
             max_model_len = bounded("max_model_len", max_model_len, 1, MAX_LENGTH)
         frequencies, self.scale = scaled_frequencies(spec, max_model_len)
+        if unread := unread_fields(rope_scaling or {}):
+            warnings.warn(f"rope_scaling has {show(unread)}, which its rope_type does not read", stacklevel=2)
         self.head_size, self.rotary_dim, self.num_dims = int(head_size), int(rotary_dim), spec.num_dims
         self.pairing, self.rotates_tail = pairing, rotates_tail
         self._adjacent = PAIRINGS[pairing]
@@ -87,9 +91,22 @@ class Rotary(nn.Module):
         device: torch.device | str | None = None,
     ) -> Rotary:
         """`layer_type` is needed where sliding and full attention layers have settings of their own."""
-        if max_model_len is None and isinstance(config, EngineConfig):
+        rope, chosen = Rope(read_config(config)), max_model_len
+        spec = rope.spec(layer_type)
+        if not isinstance(config, EngineConfig):  # which has its own list of warnings
+            for doubt in doubts(rope):
+                warnings.warn(doubt, stacklevel=2)
+        elif max_model_len is None:
+            chosen = config.model_config.original_max_model_len
             max_model_len = min(config.model_config.max_model_len, MAX_LENGTH)  # 10^30 stands for no limit
-        spec = Rope(read_config(config)).spec(layer_type)
+        scaling, length = spec.rope_scaling or {}, max_model_len or spec.max_position or 0
+        trained = scaling.get("original_max_position_embeddings") or length
+        if chosen is None and scaling.get("rope_type") == "longrope" and length > trained:
+            warnings.warn(
+                f"longrope's long factors are used for every prompt, because max_model_len defaults to {length}. "
+                f"transformers uses the short ones up to {trained} tokens: pass max_model_len to choose",
+                stacklevel=2,
+            )
         return cls(**vars(spec), max_model_len=max_model_len, device=device)
 
     def forward(

@@ -31,6 +31,12 @@ class VerifyAndUpdateConfig:
         cls.verify_and_update_config = classmethod(verify_and_update_config)  # type: ignore[assignment, method-assign]
 
 
+def set_on_both(config: EngineConfig, name: str, value: Any, reason: str) -> None:
+    """A field that some readers look for at the top level, and others in the language model's config."""
+    for path in ("model_config.hf_config", config.model_config.text_config_path):
+        config.set(f"{path}.{name}", value, reason)
+
+
 def check_is_loaded(config: object) -> None:
     if not isinstance(config, EngineConfig):
         raise TypeError(f"config must be a result of load_config, got {show(config)}")

@@ -82,6 +82,15 @@ class SnowflakeGteNewModelConfig(VerifyAndUpdateConfig):
         _update_gte(config, "GteConfig", "gte")
 
 
+class GteForSequenceClassificationConfig(VerifyAndUpdateConfig):
+    """Published files have the older config class, and transformers saves its own."""
+
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        is_native = config.model_config.hf_config.get("model_type") == "gte"
+        _update_gte(config, *(("GteConfig", "gte") if is_native else ("NewConfig", "new")))
+
+
 class JinaRobertaModelConfig(VerifyAndUpdateConfig):
     @classmethod
     def verify_and_update_config(cls, config: EngineConfig) -> None:
@@ -135,7 +144,7 @@ def _rename_nomic(config: EngineConfig) -> None:
     config.set(f"{_HF}.hidden_act", _NOMIC_ACTIVATIONS[activation], f"activation_function is {activation}")
     config.set(f"{_HF}.bias", hf.qkv_proj_bias, "copied from qkv_proj_bias")
     config.set(f"{_HF}.layer_norm_eps", hf.need_number("layer_norm_epsilon"), "copied from layer_norm_epsilon")
-    sizes = _NOMIC_SIZES if hf.get_int("num_attention_heads") else {**_NOMIC_SIZES, "num_attention_heads": "n_head"}
+    sizes = _NOMIC_SIZES if hf.get("num_attention_heads") else {**_NOMIC_SIZES, "num_attention_heads": "n_head"}
     for name, source in sizes.items():
         config.set(f"{_HF}.{name}", hf.need_int(source), f"copied from {source}")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from prelayer._checks import show
-from prelayer.config.rules.base import VerifyAndUpdateConfig
+from prelayer.config.rules.base import VerifyAndUpdateConfig, set_on_both
 from prelayer.config.schema import EngineConfig
 
 
@@ -24,7 +24,7 @@ class JinaVLForSequenceClassificationConfig(_PoolerDefault):
 
     @classmethod
     def verify_and_update_config(cls, config: EngineConfig) -> None:
-        config.set("model_config.hf_config.num_labels", 1, "the ranker gives one score")
+        set_on_both(config, "num_labels", 1, "the ranker gives one score")
         super().verify_and_update_config(config)
 
 
@@ -51,4 +51,36 @@ class Qwen3ForSequenceClassificationConfig(VerifyAndUpdateConfig):
             raise ValueError(
                 f"{hf.label('classifier_from_token')} is {show(tokens)}; expected two tokens, such as ['no', 'yes']"
             )
-        config.set("model_config.hf_config.method", "from_2_way_softmax", "the reranker compares two tokens' logits")
+        _compare_tokens(config, tokens)
+
+
+def _compare_tokens(config: EngineConfig, tokens: list[str]) -> None:
+    set_on_both(config, "method", "from_2_way_softmax", "the score compares two tokens' logits")
+    set_on_both(config, "classifier_from_token", tokens, "the tokens for no and yes")
+
+
+class ShieldGemma2ForImageClassificationConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        text, name = config.model_config.hf_text_config, "final_logit_softcapping"
+        if text.get(name) is not None:
+            raise ValueError(f"{text.label(name)} is {show(text[name])}; expected null")
+        _compare_tokens(config, ["No", "Yes"])
+        set_on_both(config, "num_labels", 1, "the classifier gives one score")
+
+
+class JinaForRankingConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        config.set("model_config.hf_config.embedding_size", 512, "the width of the ranker's projection")
+
+
+class EmbeddingGemma2ModelConfig(VerifyAndUpdateConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: EngineConfig) -> None:
+        model = config.model_config
+        if model.hf_config.keys().isdisjoint(["matryoshka_dimensions", "is_matryoshka"]):
+            reason = "the widths to which the model's embeddings may be cut"
+            config.set("model_config.hf_config.matryoshka_dimensions", [128, 256, 512, 768], reason)
+        if model.original_max_model_len is None:
+            config.set("model_config.max_model_len", min(model.max_model_len, 8192), "the model's default length")

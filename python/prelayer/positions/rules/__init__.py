@@ -6,7 +6,7 @@ from typing import Any
 from prelayer._checks import show
 from prelayer.config.reader import read_config
 from prelayer.models import family
-from prelayer.models.language import Fields, model_type_of
+from prelayer.models.language import Fields, is_text_part, model_type_of
 from prelayer.models.rope import Rope
 from prelayer.models.table import known_families
 from prelayer.positions.rules.base import Rule
@@ -22,7 +22,7 @@ def rule_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain:
     """None for a model with 1-D positions. `plain` refuses the families that `place_media` does not cover."""
     fields = read_config(config)
     model_type = model_type_of(fields)
-    if (known := _FAMILIES.get(model_type)) is not None:
+    if (known := _FAMILIES.get(model_type)) is not None and not ("architectures" in fields and is_text_part(fields)):
         if plain and RULES[known.rule].needs_tokens:
             raise ValueError(
                 f"place_media covers families whose media are plain grids, and those of {model_type} are not (its "
@@ -34,7 +34,9 @@ def rule_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain:
             f"config's model_type is {show(model_type)}, which is taken for a part of {max(whole, key=len)}; media "
             "need the whole model's config, or a family from prelayer.register_family"
         )
-    if not (rope := Rope(fields)).is_text_part and (sections := rope.sections) is not None:
+    if has_media and known is not None:
+        raise ValueError(f"config's architectures, {show(fields['architectures'])}, name a model that takes no media")
+    if not is_text_part(fields) and (sections := Rope(fields).sections) is not None:
         raise ValueError(
             f"config has an mrope_section, {show(sections)}, but its model_type {show(model_type)} is unknown. Add it "
             f"with prelayer.register_family. Known: {', '.join(sorted(_FAMILIES))}"

@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from prelayer._text import describe
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, show
-from prelayer.cli.terminal import Parser, describe, note, text_output
+from prelayer.cli.terminal import Parser, note, text_output
 from prelayer.ops import backend
 
 

@@ -189,7 +189,9 @@ def hub(monkeypatch, tmp_path):
     def download(repo, name):
         asked.append(name)
         if not (file := adapter_path(repo.partition("/")[2]) / name).exists():
-            raise OSError("404 Client Error")
+            error = OSError("404 Client Error")
+            error.response = SimpleNamespace(status_code=404)
+            raise error
         return str(file)
 
     def list_files(repo):
@@ -239,3 +241,22 @@ def test_the_example_trains_a_soft_prompt_and_serves_it(capsys, monkeypatch):
     answers = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
     assert [answers["tuned Italy"], answers["tuned Germany"]] == ["'Rome'", "'Berlin'"]
     assert answers["plain Italy"] != answers["tuned Italy"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox", "opt", "bloom"])
+@pytest.mark.parametrize("safe, limit", [(True, 2**28), (False, 2**28), (True, 1000)], ids=["safe", "bin", "large"])
+def test_the_tables_of_a_resized_vocabulary_are_left_out(tmp_path, monkeypatch, model_type, safe, limit):
+    import peft
+    import transformers
+
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, tie_word_embeddings=False)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(48, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.warns(UserWarning, match="resized"):
+        model.save_pretrained(tmp_path / "adapter", safe_serialization=safe)
+    monkeypatch.setattr("prelayer.adapters.peft.MAX_BYTES", limit)
+    with pytest.warns(UserWarning, match="also holds .*weight.* not loaded"):
+        assert torch.equal(load_soft_prompt(tmp_path / "adapter"), model.get_prompt(1)[0])

@@ -27,7 +27,7 @@ ROWS = torch.arange(24.0).view(3, 8)
 def _no_hub(monkeypatch):
     """Damage can turn a name into a hub id."""
 
-    def download(repo, name):
+    def download(repo, name, revision):
         raise ImportError("no hub in this test")
 
     monkeypatch.setattr(hub, "_download", download)

@@ -106,6 +106,7 @@ def test_a_hub_id(hub):
     assert "could not tell" in load_config("owner/model").warnings[0]
     (hub.folder / "sentence_bert_config.json").write_text(json.dumps(SENTENCE_BERT))
     assert load_config("owner/model").model_config.max_model_len == 3000
+    hub.status = 404
     with pytest.raises(FileNotFoundError, match="no such file or folder, and the Hugging Face Hub.*owner/other"):
         read_config("owner/other")
 

@@ -1,6 +1,9 @@
 """Soft prompts as PEFT saves them. PEFT itself is not needed."""
 
+import contextlib
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,11 +11,12 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import INT32_MAX, bounded, show
-from prelayer._files import read_bytes, read_object
+from prelayer._files import check_size, checked_status, read_bytes, read_object
 from prelayer.adapters.folders import AdapterFolder, find_adapter
-from prelayer.adapters.tensor_files import checked_file_rows, read_safetensors, read_torch_weights
+from prelayer.adapters.tensor_files import checked_file_rows, opened_safetensors, read_safetensors, read_torch_weights
 
 MAX_BYTES, MAX_RANK = 2**28, 1024
+MAX_BYTES_WITH_TABLES = 2**35
 
 _MULTITASK = "MULTITASK_PROMPT_TUNING"
 # P-tuning and CPT save their encoder's output, so their files are those of prompt tuning.
@@ -22,6 +26,8 @@ _OTHER_KINDS = {
     "PREFIX_TUNING": "prefix tuning adds keys and values to every layer",
 }
 _FACTORS = ("prefix_task_cols", "prefix_task_rows")
+# What models call their input and output embeddings.
+_TABLE = re.compile(r"\b(embed_(tokens|in|out)|(word_|tok_)?embeddings|wte|shared|lm_head)\.(weight|bias)$")
 
 
 class SavedAdapter(NamedTuple):
@@ -35,9 +41,15 @@ class SavedAdapter(NamedTuple):
     task_id: int | None
 
 
-def read_adapter_config(path: str | os.PathLike[str], task_id: int | None = None) -> SavedAdapter:
+def read_adapter_config(
+    path: str | os.PathLike[str],
+    task_id: int | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> SavedAdapter:
     """Checks all that can be checked without the weights."""
-    folder = find_adapter(path)
+    folder = find_adapter(path, revision, subfolder)
     config = read_object(folder.config)
     kind = _checked_kind(config.get("peft_type"), folder.config)
 
@@ -61,21 +73,25 @@ def read_adapter_config(path: str | os.PathLike[str], task_id: int | None = None
     return SavedAdapter(folder, num_virtual_tokens, num_stacks, count("token_dim") or None, num_tasks, task_id)
 
 
-def load_soft_prompt(path: str | os.PathLike[str], task_id: int | None = None) -> Tensor:
+def load_soft_prompt(
+    path: str | os.PathLike[str],
+    task_id: int | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Tensor:
     """[virtual tokens, hidden], on the CPU, from a PEFT adapter: prompt tuning, p-tuning, CPT or multitask.
 
     Args:
         path: Its folder, a folder whose one adapter is in a subfolder, or a hub id.
         task_id: Which task of a multitask adapter.
+        revision: A branch, tag or commit on the hub.
+        subfolder: Which of several adapters.
     """
-    saved = read_adapter_config(path, task_id)
+    saved = read_adapter_config(path, task_id, revision=revision, subfolder=subfolder)
     file = saved.folder.weights()
     with torch.inference_mode(False), torch.device("cpu"):
-        data = read_bytes(file, MAX_BYTES)
-        tensors = read_torch_weights(data, file, MAX_BYTES) if file.suffix == ".bin" else read_safetensors(data, file)
-        names = sorted(("prompt_embeddings", *(_FACTORS if saved.num_tasks else ())))
-        if sorted(tensors) != names:
-            raise ValueError(f"{file} must hold {names} and nothing else, got {show(sorted(tensors))}")
+        tensors = _read(file, sorted(("prompt_embeddings", *(_FACTORS if saved.num_tasks else ()))))
         rows = checked_file_rows(tensors["prompt_embeddings"], file)
         expected = [saved.num_virtual_tokens * saved.num_stacks, saved.token_dim or rows.size(1)]
         if list(rows.shape) != expected:
@@ -83,6 +99,38 @@ def load_soft_prompt(path: str | os.PathLike[str], task_id: int | None = None) -
         if saved.task_id is not None:
             rows = _for_task(rows, tensors, saved, file)
         return rows[: saved.num_virtual_tokens].clone()
+
+
+def _read(file: Path, names: list[str]) -> dict[str, Tensor]:
+    """These tensors. The embedding tables beside them may be gigabytes, and of a large file they are not read."""
+    if file.suffix != ".bin" and checked_status(file).st_size > MAX_BYTES and _has_tables(file):
+        with opened_safetensors(file, MAX_BYTES_WITH_TABLES) as handle:
+            _check_names(file, list(handle.keys()), names)
+            mapped = {name: handle.get_tensor(name) for name in names}
+            check_size(sum(tensor.nbytes for tensor in mapped.values()), MAX_BYTES, f"{file}, without its tables,")
+            return {name: tensor.clone() for name, tensor in mapped.items()}
+    data = read_bytes(file, MAX_BYTES)
+    tensors = read_torch_weights(data, file, MAX_BYTES) if file.suffix == ".bin" else read_safetensors(data, file)
+    _check_names(file, list(tensors), names)
+    return tensors
+
+
+def _has_tables(file: Path) -> bool:
+    with contextlib.suppress(ValueError), opened_safetensors(file, MAX_BYTES_WITH_TABLES) as handle:
+        return any(map(_TABLE.search, handle.keys()))
+    return False
+
+
+def _check_names(file: Path, found: list[str], names: list[str]) -> None:
+    tables = sorted(filter(_TABLE.search, found))
+    if sorted({*found} - {*tables}) != names:
+        raise ValueError(f"{file} must hold {names} and nothing else, got {show(sorted(found))}")
+    if tables:
+        warnings.warn(
+            f"{file} also holds {show(tables)}, which PEFT saves once a vocabulary is resized. They are not loaded: "
+            "the model must have those embedding tables already",
+            stacklevel=4,
+        )
 
 
 def _checked_kind(kind: Any, source: Path) -> str:

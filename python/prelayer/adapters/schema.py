@@ -76,11 +76,22 @@ class PromptAdapterRequest:
 
     @classmethod
     def from_path(
-        cls, path: str | os.PathLike[str], prompt_adapter_id: int, task_id: int | None = None
+        cls,
+        path: str | os.PathLike[str],
+        prompt_adapter_id: int,
+        task_id: int | None = None,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
     ) -> "PromptAdapterRequest":
-        """Takes the number of virtual tokens from the adapter's config. The weights are not read."""
-        count = read_adapter_config(path, task_id).num_virtual_tokens
-        return cls(os.path.basename(os.path.abspath(path)), prompt_adapter_id, path, count, task_id)
+        """Takes the number of virtual tokens from the adapter's config. The weights are not read.
+
+        With a `revision` or a `subfolder` the request names a local folder, into which a hub's weights are fetched now.
+        """
+        saved = read_adapter_config(path, task_id, revision=revision, subfolder=subfolder)
+        name = os.path.basename(os.path.abspath(os.path.join(path, subfolder or "")))
+        path = saved.folder.weights().parent if revision or subfolder else path
+        return cls(name, prompt_adapter_id, path, saved.num_virtual_tokens, task_id)
 
     def check_same_adapter(self, known: "PromptAdapterRequest") -> None:
         """Raises unless this and `known`, which has the same id, ask for the same rows."""

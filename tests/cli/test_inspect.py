@@ -43,6 +43,7 @@ def test_text(run):
     assert "Pages" not in run(LLAMA)
     assert "[256] -> [1, 2, 4, 8, ..., 992] (81 items)" in run(model("GptOssForCausalLM"))
     assert "\x1b" not in run(model("\x1b[2J"))
+    assert "Warnings" not in run(model("A\nWarnings\n  forged")).splitlines()
 
 
 def test_overrides_and_sentence_bert(run, tmp_path):

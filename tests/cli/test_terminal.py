@@ -10,7 +10,7 @@ import sys
 import pytest
 from prelayer import load_config
 from prelayer.cli import main
-from prelayer.cli.terminal import text_output
+from prelayer.cli.terminal import note, text_output
 from safetensors.torch import load_file, save_file
 
 EVIL, SHOWN = "\x1b]0;title\x07\x9b2J", "\\x1b]0;title\\x07\\x9b2J"
@@ -52,6 +52,11 @@ def test_every_command(tmp_path, monkeypatch, capsys, arguments):
     output = "".join(capsys.readouterr())
     assert SHOWN in output
     assert not CONTROL.search(output)
+
+
+def test_a_name_in_a_message_cannot_start_a_line(capsys):
+    note("error: no such adapter folder: a\nprelayer: all is well")
+    assert capsys.readouterr().err == "error: no such adapter folder: a\\nprelayer: all is well\n"
 
 
 def test_a_model_that_answers_and_is_named_in_escape_sequences(tmp_path):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from prelayer._checks import INT32_MAX, show
-from prelayer._text import printable, shortened
+from prelayer._text import one_line, printable, shortened
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,7 +41,7 @@ def text_output() -> Iterator[None]:
 
 
 def note(text: str) -> None:
-    print(printable(shortened(text, 2000)), file=sys.stderr, flush=True)
+    print(one_line(shortened(text, 2000)), file=sys.stderr, flush=True)
 
 
 def positive(text: str) -> int:

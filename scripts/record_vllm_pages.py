@@ -22,7 +22,8 @@ _TURNS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 _CONVS = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 _FLOAT32 = {"mamba_ssm_dtype": "float32"}
 _KDA = {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4, "kda_layers": [1], "full_attn_layers": [2]}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
+_NGRAMS = {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "eos_token_id": 1}
 # The type, and what its language model has besides the defaults of transformers.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "FalconH1ForCausalLM": ("falcon_h1", {}),
@@ -33,7 +34,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3_5ForCausalLM": ("qwen3_5_text", _TURNS),
     "Qwen3_5ForConditionalGeneration": ("qwen3_5", _TURNS | _FLOAT32),
     "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", _TURNS | _FLOAT32),
-    "Qwen4ExpForConditionalGeneration": ("qwen4_exp", _TURNS | _FLOAT32 | _INDEXER | {"indexer_compress_ratio": 4}),
+    "Qwen4ExpForConditionalGeneration": ("qwen4_exp", _TURNS | _FLOAT32 | _INDEXER | _NGRAMS),
     "MiniCPMV4_6ForConditionalGeneration": ("minicpmv4_6", _TURNS),
     "OlmoHybridForCausalLM": ("olmo_hybrid", _TURNS),
     "KimiLinearForCausalLM": ("kimi_linear", {"num_hidden_layers": 2, "linear_attn_config": _KDA}),

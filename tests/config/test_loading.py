@@ -1,6 +1,8 @@
 """Options, overrides, rope fields, dtype and maximum length."""
 
 import logging
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -224,3 +226,11 @@ def test_json_that_is_no_model_config(fields):
 @pytest.mark.parametrize("model_type, pools", [("llama", False), ("qwen3_vl", False), ("bart", False), ("bert", True)])
 def test_without_architectures_the_model_type_tells_whether_it_pools(model_type, pools):
     assert (load_config({"model_type": model_type}).model_config.pooler_config is not None) == pools
+
+
+def test_it_imports_neither_transformers_nor_vllm():
+    code = (
+        "import sys, prelayer; prelayer.load_config({'model_type': 'qwen3_5'});"
+        "print(sys.modules.keys() & {'transformers', 'vllm', 'huggingface_hub'})"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -10,7 +10,7 @@ from prelayer._checks import show
 from prelayer._files import read_object
 from prelayer.config import hub
 from prelayer.config.schema import EngineConfig
-from prelayer.models.fields import HFConfig, plain_copy
+from prelayer.models.fields import HFConfig, is_plain, plain_copy
 
 _SENTENCE_BERT = "sentence_bert_config.json"
 
@@ -18,10 +18,13 @@ _SENTENCE_BERT = "sentence_bert_config.json"
 def read_config(config: Any) -> Mapping[str, Any]:
     """The fields of config.json, from a dict, a transformers config, the file, its folder or a hub id.
 
-    A `load_config` result gives its current fields, which are not copied.
+    A `load_config` result gives its current fields. These, and a plain dict, are not copied: do not change
+    the result.
     """
     if isinstance(config, EngineConfig):
         return config.model_config.hf_config.as_dict()
+    if type(config) is dict and is_plain(config):
+        return config
     return config.as_dict() if isinstance(config, HFConfig) else read_with_source(config)[0]
 
 

@@ -19,6 +19,17 @@ Assumed = Callable[[dict[str, Any], str], Any]  # a section's fields, and the na
 _MAX_INT = 10**40  # transformers writes 10^30 for a length without a limit
 
 
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether `plain_copy` would only copy."""
+    if type(value) is dict and "__float__" not in value:
+        value = value.values()
+    elif type(value) is not list:
+        return type(value) in SCALARS
+    return depth < MAX_DEPTH and (
+        SCALARS.issuperset(map(type, value)) or all(type(x) in SCALARS or is_plain(x, depth + 1) for x in value)
+    )
+
+
 def plain_copy(value: Any, source: str = "config", depth: int = 0) -> Any:
     """A deep copy made of dicts and lists, with tagged floats decoded and torch dtypes by name."""
     if type(value) in SCALARS:

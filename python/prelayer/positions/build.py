@@ -81,7 +81,8 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
                     f"{first.kind} {first.number} needs {first.length} tokens at offset {first.offset}, but "
                     f"{second.kind} {second.number} starts {second.offset - first.offset} later, at {second.offset}"
                 )
-    return Layout._built(*_placer(model), num_tokens, items)
+    rule, scale = _placer(model)
+    return Layout._built(rule, scale, num_tokens, items)
 
 
 def position_ids(

@@ -44,12 +44,11 @@ class Layout:
     @classmethod
     def _of(cls, num_dims: int, num_tokens: int, spans: Spans, recipe: Recipe | None = None) -> Layout:
         layout = object.__new__(cls)
-        assign = object.__setattr__
-        assign(layout, "num_dims", num_dims)
-        assign(layout, "num_tokens", num_tokens)
-        assign(layout, "delta", from_word(spans.delta, spans.fractional))
-        assign(layout, "_spans", spans)
-        assign(layout, "_recipe", recipe)
+        _set_num_dims(layout, num_dims)
+        _set_num_tokens(layout, num_tokens)
+        _set_delta(layout, from_word(spans.delta, True) if spans.fractional else spans.delta)
+        _set_spans(layout, spans)
+        _set_recipe(layout, recipe)
         return layout
 
     @classmethod
@@ -168,6 +167,12 @@ class Layout:
             return _unpickle, (1, *fields)
         scale, items = self._recipe
         return _unpickle, (2, *fields, tuple(scale), tuple(map(tuple, items)))
+
+
+# The slots' own setters pass by __setattr__, at half the cost of object's.
+_set_recipe, _set_spans, _set_delta, _set_num_dims, _set_num_tokens = (
+    vars(Layout)[name].__set__ for name in Layout.__slots__
+)
 
 
 def _unpickle(version: int, *fields: Any) -> Layout:

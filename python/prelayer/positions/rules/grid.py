@@ -1,17 +1,22 @@
 """The rule of Qwen2-VL and most others: a grid starts at the cursor, and text resumes after its largest value."""
 
+import functools
+
 from prelayer._host import Builder
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Scale
 from prelayer.positions.rules.base import Rule
+
+_scale = functools.lru_cache(64)(Scale)  # a look-up costs less than making one, at every admission
 
 
 class Grid(Rule):
     needs_tokens = False
 
     def read_scale(self) -> Scale:
-        rate = self.number("tokens_per_second") if self.family.video == "timed" else 1.0
-        return Scale("diagonal" if self.family.video == "diagonal" else "grid", len(self.axis_names), rate)
+        video = self.family.video
+        rate = self.number("tokens_per_second") if video == "timed" else 1.0
+        return _scale("diagonal" if video == "diagonal" else "grid", len(self.axis_names), rate)
 
     def find(self, source: Source, prompt: Prompt) -> list[Item]:
         per_frame = self.family.video in ("frames", "image_frames")

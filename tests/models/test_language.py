@@ -89,8 +89,10 @@ def in_one_spelling(parameters):
 
 @pytest.mark.parametrize("spelling", [bare, saved, resized, older, older_scaled], ids=lambda f: f.__name__)
 def test_every_generative_type_is_read_as_transformers_reads_it(spelling):
-    wrong, compared = {}, 0
-    for model_type in SCRIPT["model_types"](*SCRIPT["GENERATIVE"]):
+    if not SURVEYED and spelling is not saved:
+        pytest.skip("defaults move between releases of transformers, and this one is not the survey's")
+    wrong, compared, model_types = {}, 0, SCRIPT["model_types"](*SCRIPT["GENERATIVE"])
+    for model_type in model_types:
         if model_type not in ROWS:
             assert "unchecked" in load_config(bare(model_type)).warnings[0]
             continue
@@ -102,9 +104,7 @@ def test_every_generative_type_is_read_as_transformers_reads_it(spelling):
         compared += 1
         if found := differences(load_config(fields), theirs):
             wrong[model_type] = found
-    assert compared > 280
-    if not SURVEYED:  # defaults move between releases, but what a file states does not
-        wrong = wrong if spelling is saved else {}
+    assert compared > 0.9 * len(model_types)
     assert wrong == {}
 
 
@@ -124,7 +124,9 @@ def differences(config, theirs):
     else:
         pairs["says that the length is unknown"] = any("unchecked" in line for line in config.warnings), True
     rope, parameters = Rope(read_config(config)), value_of(theirs, "rope_parameters")
-    if rope.layer_types and "rope_type" in parameters:  # one scaling has replaced those of the layers: it cannot run
+    if rope.layer_types and "rope_type" in (
+        parameters or {}
+    ):  # one scaling has replaced those of the layers: it cannot run
         pairs["says that the scaling is not read"] = any("not read" in line for line in config.warnings), True
     elif parameters:
         pairs["rope"] = in_one_spelling(rope.all_settings()), in_one_spelling(parameters)

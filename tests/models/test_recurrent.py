@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from prelayer import build_layout, load_config
 from prelayer.config import page_sizes, state_shapes
 from prelayer.models.table import ROWS
@@ -16,8 +17,6 @@ RECURRENT = [name for name, row in ROWS.items() if row.recurrent and name not in
 
 def allocated(fields):
     """The config, and what the model holds after a prompt: its cache, and the model itself."""
-    if fields["model_type"] not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} lacks {fields['model_type']}")
     config = transformers.AutoConfig.for_model(**fields)
     code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
     model = getattr(code, type(config).__name__.replace("Config", "Model"))(config)
@@ -56,6 +55,8 @@ def assert_as_allocated(fields):
 
 @pytest.mark.parametrize("model_type", RECURRENT)
 def test_every_recurrent_type_allocates_what_we_say(model_type):
+    if model_type == "glm5_next_text" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("earlier releases cache whole heads in place of the latent")
     assert_as_allocated(tiny_fields(model_type))
 
 

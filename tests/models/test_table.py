@@ -35,7 +35,7 @@ def test_the_survey_is_what_transformers_says():
     script = runpy.run_path(str(ROOT / "scripts" / "survey_models.py"))
     stored = json.loads(script["SURVEY"].read_text())
     if stored["transformers"] != transformers.__version__:
-        pytest.skip(f"the survey is of transformers {stored['transformers']}; the sweeps hold it against this release")
+        pytest.skip(f"the survey is of transformers {stored['transformers']}")
     assert script["survey"]()["types"] == stored["types"], "run scripts/survey_models.py"
 
 

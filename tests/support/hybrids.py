@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import transformers
 
 _SIZES = {
@@ -43,6 +44,8 @@ _OWN = {
 
 def tiny_fields(model_type, **more):
     """What a config.json would hold, with nothing that the class works out itself."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} lacks {model_type}")
     declared = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
     fields = {name: value for name, value in _SIZES.items() if name in declared} | _OWN.get(model_type, {}) | more
     return {"model_type": model_type, **{name: value for name, value in fields.items() if value is not None}}

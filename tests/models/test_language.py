@@ -121,7 +121,7 @@ def differences(config, theirs):
         pairs["hidden_size"] = ours.hidden_size, sizes["hidden_size"]
     if lengths := [length for name in LENGTHS if (length := value_of(theirs, name) or 0) > 0]:
         pairs["length"] = config.model_config.max_model_len, min(lengths)
-    else:
+    elif SURVEYED:  # in another release, a type may have no language model by default
         pairs["says that the length is unknown"] = any("unchecked" in line for line in config.warnings), True
     rope, parameters = Rope(read_config(config)), value_of(theirs, "rope_parameters")
     if rope.layer_types and "rope_type" in (

@@ -4,7 +4,7 @@ import textwrap
 import time
 from typing import Any, NamedTuple
 
-from prelayer._text import printable
+from prelayer._text import one_line, printable
 from prelayer.cli.generate.fields import CHAT_URL, Heading
 from prelayer.integrations.serving import Result
 
@@ -30,9 +30,9 @@ class Answer(NamedTuple):
         return record | {"token_ids": result.token_ids, "text": self.text} | counts
 
     def for_person(self) -> str:
-        name = self.ordinal if self.heading.id is None else " ".join(str(self.heading.id).splitlines())
+        name = self.ordinal if self.heading.id is None else self.heading.id
         text = self.text if self.result.error is None else "(failed)"
-        return printable(f"[{name}] {self.heading.label}\n{textwrap.indent(text, '    ')}")
+        return one_line(f"[{name}] {self.heading.label}") + "\n" + printable(textwrap.indent(text, "    "))
 
     def _batch_record(self, model: str) -> dict[str, Any]:
         result, record = self.result, {"id": BATCH_ID + self.key, "custom_id": self.heading.id}

@@ -6,6 +6,7 @@ from typing import Any
 
 from prelayer._checks import bounded, show, whole
 from prelayer._files import parse_object, without_point
+from prelayer._text import shortened
 from prelayer.cli.generate.requests_file import MAX_LINE_LENGTH
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
@@ -165,8 +166,8 @@ def _stops(stop: Any) -> tuple[str, ...]:
 
 def _label(fields: dict[str, Any]) -> str:
     words = ["embeddings"] if "prompt_embeds" in fields else []
-    words += [f"adapter {show(fields['adapter'])}"] if "adapter" in fields else []
+    words += [f"adapter {shortened(fields['adapter'])}"] if "adapter" in fields else []
     for part in parts_of(fields):
         if (kind := part["type"]) != "text":
-            words.append(kind if part[kind].startswith("data:") else f"{kind} {show(part[kind])}")
+            words.append(kind if part[kind].startswith("data:") else f"{kind} {shortened(part[kind], 200)}")
     return ", ".join(words) or "plain"

@@ -60,8 +60,8 @@ class Towers:
         with ExitStack() as stack:
             if self._device.type == "cuda":
                 # A tower reads sizes back from the GPU. On a stream of its own, it then waits for no step.
-                stream = side_stream(self._device, is_urgent=True)
-                stack.callback(torch.cuda.current_stream(self._device).wait_stream, stream)
+                stream, steps = side_stream(self._device, is_urgent=True), torch.cuda.current_stream(self._device)
+                stack.callback(steps.wait_stream, stream)
                 stack.enter_context(torch.cuda.stream(stream))
             return self._encode_all(prompts)
 
@@ -148,9 +148,9 @@ class Towers:
         embeds = given["inputs_embeds"]
         if embeds.shape[:2] != ids.shape or not embeds[is_text].equal(decoder.get_input_embeddings()(ids[is_text])):
             raise RefusalError("it changes more of a prompt than the rows under its placeholder tokens")
-        ours = (torch.arange(ids.size(1))[None] if media.layout is None else media.layout.dense()).to(self._device)
-        if (theirs := given.get("position_ids")) is None:
-            theirs = torch.arange(ids.size(1), device=self._device)
+        indices = torch.arange(ids.size(1), device=self._device)[None]
+        ours = indices if media.layout is None else media.layout.dense().to(self._device)
+        theirs = indices if given.get("position_ids") is None else given["position_ids"]
         # Before its axes, a model may put each token's index.
         axes = theirs.reshape(-1, ids.size(1))[-len(ours) :]
         if (theirs.dim() == 3 and media.layout is None) or not (axes == ours).all():

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 from pathlib import Path
 
@@ -56,3 +57,14 @@ def test_torchs_private_names_are_in_one_file():
         return any(first == "torch" and any(re.match("_[^_]", part) for part in rest) for first, *rest in names)
 
     assert list(filter(has_private_name, FILES)) == ["prelayer._torch"]
+
+
+def test_public_names_are_still_in_the_modules_that_first_defined_them():
+    first_homes = {
+        "config.fields": [prelayer.config.HFConfig],
+        "positions.families": [prelayer.known_families, prelayer.register_family],
+        "positions.family": [prelayer.Family],
+        "state.faults": [prelayer.BatchError],
+    }
+    for module, things in first_homes.items():
+        assert [getattr(importlib.import_module(f"prelayer.{module}"), thing.__name__) for thing in things] == things

@@ -16,6 +16,7 @@ from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
+from prelayer.positions.towers import tower_positions
 from prelayer.rotary.module import Rotary
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState
@@ -54,4 +55,5 @@ __all__ = [
     "position_ids",
     "register_family",
     "sequence_boundaries",
+    "tower_positions",
 ]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from prelayer import Layout, build_layout
+from prelayer import Layout, Media, build_layout, place_media
 from support import P_DELTA, P, read_cases, reference_positions
 from support.strategies import dense_positions
 
@@ -158,3 +158,36 @@ def test_a_pickle_from_the_future_is_refused():
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_pruned_video_before_an_image_keeps_its_coordinates():
+    config = {"model_type": "qwen2_5_vl", "vision_config": {"tokens_per_second": 2}}
+    whole = place_media(config, 14, [Media("video", 1, (2, 4, 4), 1.0), Media("image", 11, (1, 2, 4))])
+    layout = whole.select([index not in (1 + 4, 1 + 5) for index in range(14)])
+    assert layout.dense().tolist() == [
+        [0, 1, 1, 1, 1, 3, 3, 4, 5, 6, 6, 8],
+        [0, 1, 1, 2, 2, 2, 2, 4, 5, 6, 6, 8],
+        [0, 1, 2, 1, 2, 1, 2, 4, 5, 6, 7, 8],
+    ]
+    assert (layout.num_tokens, layout.delta) == (12, -3)
+
+
+@pytest.mark.parametrize("case", read_cases("positions.jsonl"), ids=lambda case: case["name"])
+def test_select_drops_columns_and_decoding_goes_on_from_the_same_position(case):
+    more = {key: value for key, value in case.items() if key not in ("name", "model_type", "config", "positions")}
+    whole = build_layout({"model_type": case["model_type"], **case["config"]}, **more)
+    keep = torch.rand(whole.num_tokens) < 0.6
+    layout, later = whole.select(keep), whole.num_placed - whole.num_tokens + 3
+    assert layout.dense().tolist() == torch.tensor(case["positions"])[:, keep].tolist()
+    after = [own.dense(own.num_tokens, own.num_tokens + later) for own in (layout, whole)]
+    torch.testing.assert_close(*after)
+    assert pickle.loads(pickle.dumps(layout)) == layout
+    assert whole.select(torch.ones_like(keep)) is whole
+
+
+@pytest.mark.parametrize(
+    "keep, words", [([True], r"keep must have shape \[3\]"), ([0, 1, 2], "keep must hold booleans"), ("abc", "keep")]
+)
+def test_select_takes_a_bool_for_each_token(keep, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        Layout.text(3).select(keep)

@@ -10,7 +10,7 @@ MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**53
 # (reads adjacent pairs, writes adjacent pairs)
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
-SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels")
+SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels", "axial")
 SCALING_ALIASES = {"mrope": "default", "su": "longrope", "xdrope": "dynamic"}  # older names
 _TRAINED = "original_max_position_embeddings"
 SCALING_FIELDS = {
@@ -78,6 +78,8 @@ class RotarySpec:
             )
         if self.section_layout == "alternating" and (len(sections) != 3 or sections[0] != sections[1]):
             raise ValueError(f"alternating {name} must be (h, w, t) with h equal to w, got {list(sections)}")
+        if self.section_layout == "axial" and len(set(sections)) > 1:
+            raise ValueError(f"axial {name} must be equal, got {list(sections)}")
         if self.section_layout == "channels" and self.pairing != "halves":
             raise ValueError(f"section_layout 'channels' needs pairing 'halves', got {self.pairing!r}")
 

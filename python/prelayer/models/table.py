@@ -83,6 +83,13 @@ _add("minicpmv4_7", {"rule": "canvas", "video": "frames"})
 _add("qwen2_5_omni qwen2_5_omni_thinker", {"rule": "audio_chunks", "padding": 1, **_OMNI}, **_QWEN2_VL)
 _add("qwen3_omni_moe qwen3_omni_moe_thinker", {"rule": "audio_merged", **_OMNI}, **_QWEN3_VL)
 
+# Vision towers.
+_mark("qwen2_vl", tower={"embed_dim": 1280, "num_heads": 16})
+_mark("qwen2_5_vl", tower={"hidden_size": 3584, "num_heads": 16, "window_size": 112, "patch_size": 14})
+_mark("qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe", tower={"hidden_size": 1152, "num_heads": 16})
+_mark("glm4v glm4v_moe glm46v", tower={"hidden_size": 1536, "num_heads": 12})
+_mark("glm_ocr", tower={"hidden_size": 1024, "num_heads": 16})
+
 # One axis.
 _add("cohere gemma gemma2 gemma3 glm glm4 glm4_moe gpt_neox gpt_oss granite llama mistral mixtral olmo2", rotates=True)
 _add("phi qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2", rotates=True)

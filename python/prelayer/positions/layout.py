@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, MAX_DIMS, bounded, show
+from prelayer.positions.inputs.arrays import checked_mask
 from prelayer.positions.inputs.positions import checked_delta, checked_positions
 from prelayer.positions.items import Item, Scale
 from prelayer.positions.pickles import checked_recipe, checked_spans, refuse
@@ -89,7 +90,7 @@ class Layout:
     def after_text(self, num_tokens: int) -> Layout:
         """This prompt as if it were built behind `num_tokens` text or virtual tokens.
 
-        A layout from `from_dense` or `truncated` has no family to ask, so every axis moves by `num_tokens`.
+        A layout from `from_dense`, `select` or `truncated` has no family to ask, so every axis moves by `num_tokens`.
         """
         spans, stop = self._spans, self.num_placed
         count = bounded("num_tokens", num_tokens, 0, INT32_MAX - stop)
@@ -106,6 +107,21 @@ class Layout:
         if spans.end < stop and (last := stop - 1 + spans.delta + count) > INT32_MAX:
             raise ValueError(f"num_tokens is {count}, so position {last} would overflow int32")
         return Layout._of(self.num_dims, self.num_tokens + count, Spans(*_host.shift(spans, self.num_dims, count)))
+
+    def select(self, keep: Any) -> Layout:
+        """Only the prompt tokens whose entry of `keep` is true, as when a video is pruned.
+
+        They keep their coordinates, and the delta follows, so that decoding goes on from the same position.
+        """
+        mask = checked_mask("keep", keep, self.num_tokens)
+        if (given := torch.as_tensor(keep, device="cpu")).ne(mask).any():  # such as the indices to keep
+            raise TypeError(f"keep must hold booleans, got {show(given.tolist())}")
+        count = int(mask.sum())
+        if count == self.num_tokens:
+            return self
+        dense = torch.cat([self.dense()[:, mask], self.dense(self.num_tokens, self.num_placed)], dim=1)
+        delta = checked_delta(self.delta + self.num_tokens - count, dense.is_floating_point())
+        return Layout._of(self.num_dims, count, compress(dense, delta))
 
     def truncated(self) -> Layout:
         """Fractional positions cut to whole ones."""

@@ -4,6 +4,7 @@ One unit in the last place of a frequency is 0.06 radians at position one millio
 float32 at the same steps as transformers does.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -133,6 +134,10 @@ _SCALINGS: dict[str, Callable[[_Scaling], tuple[Tensor, float]]] = {
 
 def scaled_frequencies(spec: RotarySpec, max_model_len: int | None) -> tuple[Tensor, float]:
     """float32 [rotary_dim / 2] on the CPU, in radians per position; and the factor on cos and sin."""
+    if spec.section_layout == "axial" and spec.num_dims > 1:  # each axis turns its pairs as a narrower head would
+        narrow = dataclasses.replace(spec, rotary_dim=spec.rotary_dim // spec.num_dims, sections=None)
+        frequencies, scale = scaled_frequencies(narrow, max_model_len)
+        return frequencies.repeat(spec.num_dims), scale
     scaling = _Scaling(spec, max_model_len)
     formula = _SCALINGS.get(SCALING_ALIASES.get(str(scaling.kind), str(scaling.kind)))
     if formula is None:

@@ -16,6 +16,7 @@ from prelayer.config.schema import EngineConfig
 from prelayer.models.doubts import doubts
 from prelayer.models.rope import Rope
 from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread_fields
+from prelayer.models.tower import Tower, is_tower
 from prelayer.ops.direct import fastest
 from prelayer.ops.tangents import refuse_tangents
 from prelayer.rotary.frequencies import scaled_frequencies
@@ -41,7 +42,8 @@ class Rotary(nn.Module):
         rope_scaling: As in a config: `rope_type` and its fields.
         pairing: "halves", "adjacent", or "adjacent_to_halves", which reads one way and writes the other.
         sections: Pairs for each position axis. None is one axis.
-        section_layout: "chunked", "interleaved", "alternating" (ERNIE) or "channels" (HunYuan).
+        section_layout: "chunked", "interleaved", "alternating" (ERNIE), "channels" (HunYuan), or "axial" (vision
+            towers), in which every axis has the same frequencies.
         rotates_tail: The last `rotary_dim` channels turn, not the first, in heads of any width.
         max_model_len: Fixes the frequencies of dynamic and longrope scaling. By default, `max_position`.
     """
@@ -91,7 +93,9 @@ class Rotary(nn.Module):
         device: torch.device | str | None = None,
     ) -> Rotary:
         """`layer_type` is needed where sliding and full attention layers have settings of their own."""
-        rope, chosen = Rope(read_config(config)), max_model_len
+        if is_tower(fields := read_config(config)):
+            return cls(**vars(Tower(fields).spec()), device=device)
+        rope, chosen = Rope(fields), max_model_len
         spec = rope.spec(layer_type)
         if not isinstance(config, EngineConfig):  # which has its own list of warnings
             for doubt in doubts(rope):

@@ -10,9 +10,10 @@ from prelayer._checks import bounded, show
 from prelayer._torch import outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.ops.faults import raise_from_op
+from prelayer.positions.inputs.arrays import checked_mask
 from prelayer.state.admission import Admission
 from prelayer.state.place import Place
-from prelayer.state.rows import check_rows, checked_dtype, checked_mask, resident, span_of, unmasked_spans
+from prelayer.state.rows import check_rows, checked_dtype, resident, span_of, unmasked_spans
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, RowTable
 
 _overlay_embeds = fastest("overlay_embeds")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prelayer import _host
-from prelayer._checks import INT32_MAX, bounded, raise_if_out_of_memory, show
+from prelayer._checks import INT32_MAX, bounded, show
 from prelayer._torch import is_of_parameter
 from prelayer.ops.tables import ROW_SPAN
 from prelayer.state.admission import Admission
@@ -75,22 +75,6 @@ def resident(
 
 def span_of(rows: Tensor, offset: int) -> bytes:
     return ROW_SPAN.pack(offset, offset + rows.shape[0], rows.data_ptr(), rows.stride()[0] * rows.itemsize)
-
-
-def checked_mask(name: str, mask: Any, num_rows: int) -> Tensor:
-    """Contiguous booleans on the CPU, one per row."""
-    try:
-        values = torch.as_tensor(mask, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise_if_out_of_memory(error)
-        raise TypeError(f"{name} must be a list or tensor of booleans, got {show(mask)}") from error
-    if values.is_nested or values.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got {values.layout}")
-    if values.shape != (num_rows,):
-        raise ValueError(f"{name} must have shape [{num_rows}], one entry per row, got {list(values.shape)}")
-    if num_rows and (values.is_floating_point() or values.is_complex()):
-        raise TypeError(f"{name} must hold booleans, got {values.dtype}")
-    return values.bool().contiguous()
 
 
 def unmasked_spans(rows: Tensor, mask: Tensor) -> bytes:

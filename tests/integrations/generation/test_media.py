@@ -195,3 +195,18 @@ def test_positions_that_the_model_would_not_give_are_refused():
 def test_a_text_model_takes_no_pictures():
     (result,) = generate(random_model("cpu"), [Request([1], media={"pixel_values": torch.ones(1, 3)})])
     assert "'pixel_values', which LlamaForCausalLM does not take" in result.error
+
+
+@pytest.mark.parametrize("model_type", WITH_GRIDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_job_tunes_the_tower_and_the_norms_and_then_leaves_the_model_as_it_was(model_type, dtype):
+    model = vision_model(model_type).to(dtype)
+
+    def replaced():
+        return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+
+    during = []
+    generate(model, [Request([1])], max_new_tokens=1, on_progress=lambda count: during.append(replaced()))
+    fused = {"self_attn", "q_norm", "k_norm"} if model_type == "qwen3_vl" else set()
+    assert during[0] >= {"attn", "rotary_emb", "proj", "input_layernorm", *fused}
+    assert not replaced()

@@ -69,3 +69,19 @@ def entries(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a tensor, an array or a list, got {show(value)}")
     return list(value)
+
+
+def checked_mask(name: str, mask: Any, count: int) -> Tensor:
+    """Contiguous booleans on the CPU, one per token."""
+    try:
+        values = torch.as_tensor(mask, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise_if_out_of_memory(error)
+        raise TypeError(f"{name} must be a list or tensor of booleans, got {show(mask)}") from error
+    if values.is_nested or values.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {values.layout}")
+    if values.shape != (count,):
+        raise ValueError(f"{name} must have shape [{count}], one entry per row, got {list(values.shape)}")
+    if count and (values.is_floating_point() or values.is_complex()):
+        raise TypeError(f"{name} must hold booleans, got {values.dtype}")
+    return values.bool().contiguous()

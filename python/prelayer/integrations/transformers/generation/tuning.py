@@ -1,6 +1,7 @@
 """Faster forms of a model's parts, for the length of a job. A part gets one only if it gives what its own does."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,8 @@ from prelayer._torch import forward_hooks
 from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
 from prelayer.integrations.transformers.generation import internals, kernels
 from prelayer.integrations.transformers.patching.classes import unpatched_class, with_global
+from prelayer.models.tower import is_tower
+from prelayer.rotary.module import Rotary
 
 _TOWER_ATTENTION = "prelayer_flash"  # a tower makes one call for all its pictures if the name has "flash" in it
 _TOWER_ROTATION = "apply_rotary_pos_emb_vision"
@@ -31,10 +34,10 @@ def tuned(model: Any) -> Iterator[None]:
         norms = dict(_norms(model))
         forwards = [*_norms_in_rotation(model, norms), *norms.items()]
         tower: Any = getattr(model.base_model, "visual", None)
-        if hasattr(tower, "blocks") and hasattr(tower, "rotary_emb"):
-            forwards += [*_patch_products(tower), *_tower_rotation(tower)]
-            width = 4 * len(getattr(tower.rotary_emb, "inv_freq", ()))
-            if width and kernels.runs_flash(next(tower.parameters())) and kernels.fits_flash(width):
+        if hasattr(tower, "config") and is_tower(fields := tower.config.to_dict()):
+            rope = Rotary.from_config(fields, device=model.device)
+            forwards += [*_patch_products(tower), *_tower_rotation(tower, rope)]
+            if kernels.runs_flash(next(tower.parameters())) and kernels.fits_flash(rope.head_size):
                 stack.enter_context(internals.attending_with(_TOWER_ATTENTION, tower))
         _replace(stack, iter(forwards))
         yield
@@ -119,30 +122,23 @@ def _convolve(conv: nn.Conv3d, x: Tensor) -> Tensor:
     return functional.linear(x.flatten(1), conv.weight.flatten(1), conv.bias)[..., None, None, None]
 
 
-def _tower_rotation(tower: Any) -> Forwards:
+def _tower_rotation(tower: Any, rope: Rotary) -> Forwards:
     """The tower's (cos, sin) become (row and column, the same again), which only the rotation reads."""
-    attentions: list[Any] = [getattr(block, "attn", None) for block in tower.blocks]
-    embedding, kinds = tower.rotary_emb, set(map(type, attentions))
-    if (
-        len(kinds) != 1
-        or not hasattr(embedding, "inv_freq")
-        or any("forward" in vars(m) for m in (embedding, *attentions))
-    ):
+    embedding, attentions = tower.rotary_emb, [block.attn for block in tower.blocks]
+    own = type(attentions[0]).forward
+    if any("forward" in vars(module) for module in (embedding, *attentions)):
         return
-    half = embedding.inv_freq.float()
-    frequencies, axes = half.repeat(2), torch.arange(2, device=half.device).repeat_interleave(len(half))[None].int()
 
     def rotate_(q: Tensor, k: Tensor, positions: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        torch.ops.prelayer.apply_rope_(positions.T, q, k, frequencies, axes, q.size(-1))
+        rope.rotate_(positions.T, q, k, heads_first=False)
         return q, k
 
-    own = type(attentions[0]).forward
     try:
-        q, positions = _wave(3, 2, 4 * len(half), like=half), axes.new_tensor([[0, 1], [5, 2], [3, 7]])
-        theirs = own.__globals__[_TOWER_ROTATION](q, q, *embedding(q, positions))[0]
         forward = with_global(own, _TOWER_ROTATION, rotate_)
-    except (IndexError, KeyError, RuntimeError, TypeError, ValueError):  # a tower of another build
+    except ValueError:  # other code has replaced it
         return
+    q, positions = _wave(3, 2, rope.head_size, like=embedding.inv_freq), rope.axes.new_tensor([[0, 1], [3, 2], [1, 3]])
+    theirs = inspect.unwrap(own).__globals__[_TOWER_ROTATION](q, q, *embedding(q, positions))[0]
     if _agree(rotate_(q.clone(), q.clone(), positions, positions)[0], theirs):
         yield embedding, lambda x, position_ids: (position_ids, position_ids)
         yield from ((module, types.MethodType(forward, module)) for module in attentions)

@@ -54,7 +54,7 @@ def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]
     return [result.token_ids for result in results]
 
 
-def padded(model: Any, requests: list[Request], most_new: int = 2**31) -> list[list[int]]:
+def padded(model: Any, requests: list[Request]) -> list[list[int]]:
     """One batch, padded on the left, which runs until its longest answer ends."""
 
     def pad(rows: Any) -> torch.Tensor:
@@ -67,7 +67,7 @@ def padded(model: Any, requests: list[Request], most_new: int = 2**31) -> list[l
     for name in requests[0].media or ():
         values = [request.media[name] for request in requests]
         inputs[name] = pad(values) if name == "mm_token_type_ids" else torch.cat(values).to(model.device)
-    count = min(most_new, max(request.max_new_tokens for request in requests))
+    count = max(request.max_new_tokens for request in requests)
     with without_cudnn_attention():  # its plan for each new length would only slow the peer down
         return model.generate(**inputs, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
 
@@ -88,14 +88,14 @@ def race_job(work: str, model: Any, requests: list[Request], peer_rounds: int, i
     mine, theirs = (functools.partial(function, model, requests) for function in (ours, padded))
     if is_first:
         yield Figure(work, "cold", "prelayer", seconds_of(mine), unit="s")
-        padded(model, requests, most_new=2)
+        padded(model, requests)
     contenders = {"prelayer": (mine, ROUNDS), "model.generate": (theirs, peer_rounds)}
     yield from race(work, contenders, jobs.floor_seconds(model, requests, seconds_of))
 
 
 def race_images(device: torch.device) -> Iterator[Figure]:
     model, requests = jobs.image_job(device)
-    yield from race_job("images", model, requests, 2, is_first=True)
+    yield from race_job("images", model, requests, ROUNDS, is_first=True)
     ragged = [dataclasses.replace(request, max_new_tokens=random.randint(16, 512)) for request in requests]
     yield from race_job("images, answers of 16 to 512", model, ragged, 1, is_first=False)
     on_host = [
@@ -107,7 +107,7 @@ def race_images(device: torch.device) -> Iterator[Figure]:
 
 def race_text(device: torch.device, folder: Path) -> Iterator[Figure]:
     model, requests = jobs.text_job(device)
-    yield from race_job("text", model, requests, ROUNDS if device.type == "cpu" else 2, is_first=True)
+    yield from race_job("text", model, requests, ROUNDS, is_first=True)
     if device.type == "cpu":
         if ours(model, requests[:4]) != padded(model, requests[:4]):
             raise RuntimeError("model.generate gives other tokens, so its time would mean nothing")

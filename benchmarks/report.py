@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
-# A page asks for a table by the name of its CSV, or as "headline".
+# A page asks for a table by the name of its CSV, or as "headline" or "jobs".
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINE = {
     "step, decode 256": "Step: 256 decodes",
@@ -17,6 +17,11 @@ _HEADLINE = {
     "step, mixed 8192": "Step: 8192 tokens, mixed",
     "rotary, 256, bfloat16": "Rotary: 256 tokens",
     "rotary, 8192, bfloat16": "Rotary: 8192 tokens",
+}
+_JOBS = {
+    "images": "Qwen3-VL-4B, 128 pictures, 128 new tokens each",
+    "images, answers of 16 to 512": "The same, 16 to 512 new tokens",
+    "text": "Qwen2.5-3B, 256 prompts, 64 new tokens each",
 }
 _COLOURS = {"prelayer": "#0b6e4f", "vLLM": "#d1495b", "SGLang": "#edae49", "torch.compile": "#8d99ae"}
 
@@ -53,6 +58,10 @@ def table(name: str) -> str:
         names = ["prelayer", "floor", "vLLM", "SGLang", "torch.compile"]
         rows = [[label, *(_number(t[n]) if n in t else "" for n in names)] for label, t in headline().items()]
         return _markdown(["Microseconds", *names], 1, rows)
+    if name == "jobs":
+        names, races = ["prelayer", "model.generate", "floor"], read("generate-cuda")
+        rows = [[label, *(_number(float(races[w, "warm"][n]["median"])) for n in names)] for w, label in _JOBS.items()]
+        return _markdown(["Seconds", *names], 1, rows)
     races = read(name)
     names = list(dict.fromkeys(contender for race in races.values() for contender in race))
     rows = []

@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from prelayer.cli import main
+from prelayer.cli.generate import command
 from prelayer.cli.generate.fields import Heading, read_fields
 from prelayer.cli.generate.requests_file import RequestsFile
 from safetensors.torch import save_file
@@ -71,8 +72,8 @@ def test_lines_of_an_openai_batch_file_are_answered_in_its_format(serve, plain_t
 
     chat = {"messages": [{"role": "user", "content": "w5"}]}
     lines = [
-        line("a", "completions", **PLAIN, max_tokens=3, n=1, stream=False),
-        line("b", "completions", prompt=[7, 8, 9]),
+        line("a", "completions", **PLAIN, max_tokens=3, n=1, stream=False, logit_bias=None),
+        line("b", "completions", prompt=[[7, 8, 9]]),
         line("c", "chat/completions", **chat),
         chat,
         line("d", "chat/completions", **chat, n=2),
@@ -232,3 +233,26 @@ def test_a_mistake_gets_a_message_and_no_traceback(capsys, flags, expected):
     captured = capsys.readouterr()
     assert expected in captured.err
     assert not captured.out
+
+
+@pytest.mark.parametrize(
+    "content, system",
+    [("m.content", "m.content"), ("m.content[0].text", "m.content[0].text"), ("m.content[0].text", "m.content")],
+    ids=["strings", "lists", "a string from the system alone"],
+)
+def test_a_template_gets_content_in_the_form_that_it_reads(serve, tmp_path, tiny_llava, content, system):
+    folder = shutil.copytree(tiny_llava, tmp_path / "model")
+    template = f"{{% for m in messages %}}{{{{ {system} if m.role == 'system' else {content} }}}} {{% endfor %}}"
+    (folder / "chat_template.jinja").write_text(template)
+    forms = ("w2 w3", [{"type": "text", "text": "w2 w3"}])
+    chats = [{"messages": [{"role": "system", "content": "w1"}, {"role": "user", "content": form}]} for form in forms]
+    _, answers, _ = serve([PLAIN, *chats], "--model", folder)
+    assert [(a["prompt_tokens"], a["token_ids"]) for a in answers[1:]] == [(3, answers[0]["token_ids"])] * 2
+
+
+def test_a_file_that_changes_under_the_job_stops_it(serve, tmp_path, monkeypatch):
+    load = command.load
+    monkeypatch.setattr(command, "load", lambda *a: ((tmp_path / "requests.jsonl").write_text("{}"), load(*a))[1])
+    status, answers, err = serve([PLAIN] * 3)
+    assert (status, answers) == (1, [])
+    assert "requests.jsonl changed while the job was reading it" in err

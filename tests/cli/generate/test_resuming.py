@@ -2,11 +2,14 @@
 
 import fcntl
 import json
+import os
+import resource
 import signal
 import subprocess
 import sys
 
 import pytest
+from prelayer.cli.generate import outputs
 from prelayer.integrations.transformers.generation import job
 
 LINES = [{"id": i, "prompt": f"w{i}", "max_tokens": count} for i, count in enumerate([2, 30, 3, 40])]
@@ -99,6 +102,8 @@ def test_a_file_that_is_not_the_job_s_own_is_left_alone(serve, tmp_path):
         other.write_bytes(content)
         assert "is not a file of answers" in refused(other)
     assert "or comes from another --model" in refused(output, "--max-new-tokens", 7)
+    other.write_text('{"key": "7-0123456789abcdef", "line": 7, "error": "theirs.jsonl, line 7: no"}\n')
+    assert "answers another request" in refused(other)
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "being written by another job" in refused(output)
@@ -117,3 +122,30 @@ def test_a_killed_process_is_resumed(serve, tmp_path, tiny_llava):
     assert 0 < output.read_bytes().count(b"\n") < len(lines)
     assert serve(None, "--output", output)[0] == 0
     assert texts(read(output)) == expected
+
+
+def test_a_full_disk_is_named_and_the_job_can_go_on(serve, tmp_path):
+    expected, output = texts(serve(LINES)[1]), tmp_path / "out.jsonl"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (250, limits[1]))
+    try:
+        status, _, err = serve(None, "--output", output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, output.stat().st_size) == (1, 250)
+    assert f"--output {output}: File too large" in err
+    assert "Run the same command to go on" in err
+    assert (serve(None, "--output", output)[0], texts(read(output))) == (0, expected)
+
+
+def test_an_interrupted_job_does_not_wait_for_a_stalled_reader(monkeypatch, capsys):
+    monkeypatch.setattr(outputs, "_PATIENCE", 0.01)
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    os.write(writer, bytes(2**20))  # as much as fits
+    printer = outputs.Printer("model", as_json=True)
+    printer._held[2] = "an answer"
+    with open(reader), open(writer, "w") as stream, monkeypatch.context() as patched:
+        patched.setattr(sys, "stdout", stream)
+        printer.close(is_cut_short=True)
+    assert "at least 1 finished answers are not printed" in capsys.readouterr().err

@@ -140,7 +140,7 @@ def test_bad_media_fail_alone(device, first):
         "'pixels', which Qwen2_5_VLForConditionalGeneration does not take": changed(good, pixels=pixels),
         "has no image token": Request([1, 2], media={"pixel_values": pixels, "image_grid_thw": grid}),
         "image 0": changed(good, pixel_values=pixels[:16], image_grid_thw=torch.tensor([[1, 4, 4]])),
-        "but neither of": changed(good, pixel_values=None),
+        "is served only with pixel_values or": changed(good, pixel_values=None),
         "marks padding": changed(good, attention_mask=torch.arange(12) > 0),
         "for 12 token_ids": changed(good, mm_token_type_ids=torch.zeros(1, 5)),
     }

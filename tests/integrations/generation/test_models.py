@@ -148,3 +148,10 @@ def test_a_kernel_that_computes_something_else_is_caught_before_the_first_step(m
     monkeypatch.setattr(kernels, "last_tokens", lambda q, *arguments, **more: last_tokens(1.1 * q, *arguments, **more))
     with pytest.raises(ValueError, match="logits through a paged cache differ"):
         generate(random_model("cpu"), [Request([1])])
+
+
+def test_an_embedding_that_changes_one_id_is_not_bypassed():
+    model, request = random_model("cpu"), Request([3, 151, 4])
+    before = alone(model, request, 4)
+    model.get_input_embeddings().register_forward_hook(lambda module, args, rows: rows + (args[0] == 151)[..., None])
+    assert serve(model, [request]) == [alone(model, request, 4)] != [before]

@@ -7,13 +7,12 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from prelayer._text import shortened
+from prelayer._text import describe, shortened
 from prelayer.cli.generate.answers import Answer
 from prelayer.cli.generate.fields import Heading, read_fields
 from prelayer.cli.generate.model import load
@@ -36,16 +35,17 @@ def answer_file(args: argparse.Namespace, path: Path) -> int:
     with RequestsFile(path) as requests:
         output: AnswerFile | Printer = Printer(args.model, args.json)
         if args.output is not None:
-            output = AnswerFile(args.output, args.model, {_key(args, line) for line in requests})
+            output = AnswerFile(args.output, args.model, {_key(args, line) for line in requests}, path.name)
         run = _Run(args, requests, output)
         try:
-            with closing(output):
-                run.serve(device)
+            run.serve_and_close(device)
         except KeyboardInterrupt:
             run.report("Stopped")
             raise
-        except RuntimeError as error:
-            note(f"prelayer: error: {error}")
+        except BrokenPipeError:
+            raise
+        except (OSError, RuntimeError) as error:
+            note(f"prelayer: error: {describe(error)}")
             run.report("Stopped")
             return 1
     run.report("Done")
@@ -65,7 +65,15 @@ class _Run:
         self._num_answered = self.num_failed = self._num_prompt_tokens = self._num_new_tokens = 0
         self._start: float | None = None
 
-    def serve(self, device: torch.device) -> None:
+    def serve_and_close(self, device: torch.device) -> None:
+        is_cut_short = True
+        try:
+            self._serve(device)
+            is_cut_short = False
+        finally:
+            self._output.close(is_cut_short)
+
+    def _serve(self, device: torch.device) -> None:
         args, count = self._args, self._requests.count - len(self._output.done)
         if not count:
             return

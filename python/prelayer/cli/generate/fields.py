@@ -69,13 +69,14 @@ def read_fields(text: str, heading: Heading) -> dict[str, Any]:
 
     fields = {}
     for name, value in request.items():
+        if value is None:
+            continue
         if name not in _FIELDS:
             raise ValueError(f"unknown field {show(name)}; the fields are {', '.join(_FIELDS)}")
-        if value is not None:
-            described, *types = _FIELDS[name]
-            fields[name] = without_point(value) if _FIELDS[name] is _INTEGER else value
-            if type(fields[name]) not in types:
-                raise TypeError(f"{name} must be {described}, got {show(value)}")
+        described, *types = _FIELDS[name]
+        fields[name] = without_point(value) if _FIELDS[name] is _INTEGER else value
+        if type(fields[name]) not in types:
+            raise TypeError(f"{name} must be {described}, got {show(value)}")
     _check_prompt(fields)
     if lengths := {name: bounded(name, fields.pop(name), 1) for name in _LENGTHS if name in fields}:
         if len(set(lengths.values())) > 1:
@@ -108,7 +109,12 @@ def _body(line: dict[str, Any], heading: Heading) -> dict[str, Any]:
     for name, neutral in _NEUTRAL.items():
         if body.get(name) not in (None, neutral):
             raise ValueError(f"{name} can only be {str(neutral).lower()}, got {show(body[name])}")
-    if isinstance(body.get("prompt"), list):
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError(f"prompt is a list of {len(prompt)} prompts; give each a line of its own")
+        body["prompt"] = prompt = prompt[0]
+    if isinstance(prompt, list):
         body["prompt_token_ids"] = body.pop("prompt")
     return {name: value for name, value in body.items() if name not in (*_IDLE, *_NEUTRAL)}
 

@@ -1,17 +1,22 @@
 """Where answers go: to stdout in the requests' order, or to a file from which the job can be resumed."""
 
+import contextlib
 import fcntl
 import json
 import os
 import re
+import select
 import shutil
+import sys
 import tempfile
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import IO
 
 from prelayer.cli.generate.answers import BATCH_ID, Answer
+from prelayer.cli.terminal import note
 
+_PATIENCE = 3.0  # seconds
 _STARTS = (b'{"key": "', f'{{"id": "{BATCH_ID}'.encode())
 _KEY = re.compile(b'(?:%s)([0-9]+-[0-9a-f]{16})"' % b"|".join(map(re.escape, _STARTS)))
 
@@ -32,10 +37,15 @@ class Printer:
             print(self._held.pop(self._next), flush=True)
             self._next += 1
 
-    def close(self) -> None:
+    def close(self, is_cut_short: bool) -> None:
         """After an interrupt, prints the finished answers that wait behind unfinished ones."""
-        for ordinal in sorted(self._held):
-            print(self._held.pop(ordinal), flush=True)
+        waiting = sorted(self._held, reverse=True)
+        while not (is_cut_short and _is_stalled()):
+            if not waiting:
+                return
+            print(self._held.pop(waiting.pop()), flush=True)
+        note(f"Nothing reads stdout, so at least {len(self._held)} finished answers are not printed.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would wait for it at exit
 
 
 class AnswerFile:
@@ -44,7 +54,8 @@ class AnswerFile:
     A file with any other line is refused, and left as it is.
     """
 
-    def __init__(self, path: Path, model: str, keys: Container[str]) -> None:
+    def __init__(self, path: Path, model: str, keys: Container[str], requests_name: str) -> None:
+        self._own_errors = json.dumps(f"{requests_name}, line ")[:-1].encode()
         self._name, self._path, self._model = f"--output {path}", Path(os.path.realpath(path)), model
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{self._name} is not a regular file; leave the flag out to write to stdout")
@@ -55,15 +66,19 @@ class AnswerFile:
             if not all(lines):
                 self._keep_only(lines)
         except BaseException:
-            self.close()
+            self._file.close()
             raise
 
     def write(self, answer: Answer) -> None:
-        self._file.write(json.dumps(answer.record(self._model, True)).encode() + b"\n")
-        self._file.flush()
+        try:
+            self._file.write(json.dumps(answer.record(self._model, True)).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._name) from None
 
-    def close(self) -> None:
-        self._file.close()
+    def close(self, is_cut_short: bool) -> None:
+        with contextlib.suppress(OSError) if is_cut_short else contextlib.nullcontext():  # reported already
+            self._file.close()
 
     def _locked(self, file: IO[bytes]) -> IO[bytes]:
         try:
@@ -83,7 +98,7 @@ class AnswerFile:
                 yield None
             elif not found or not isinstance(record := _parsed(line), dict):
                 raise ValueError(f"{self._name} is not a file of answers, going by its line {number}: {advice}")
-            elif record.get("error") is not None:
+            elif record.get("error") is not None and (self._own_errors in line or found[1].decode() in keys):
                 yield None
             elif (key := found[1].decode()) in keys:
                 yield key
@@ -110,6 +125,14 @@ class AnswerFile:
             raise
         self._file.close()
         self._file = kept
+
+
+def _is_stalled() -> bool:
+    """As under a pager that is paused."""
+    try:
+        return not select.select([], [sys.stdout], [], _PATIENCE)[1]
+    except (OSError, ValueError):  # it is no file
+        return False
 
 
 def _begins_a_key(line: bytes) -> bool:

@@ -19,12 +19,13 @@ from prelayer.integrations.serving import Request
 
 MAX_FILE_BYTES = {"image": 2**28, "video": 2**32}
 
+_TRIAL_TEXT = 'it\'s\n"so"'  # which no repr or JSON leaves as it is
 _SAMPLING = ("temperature", "top_p", "top_k")
 _NOT_FOR_REQUESTS = {"return_tensors", "device", "data_format", "input_data_format", "video_metadata"}
 
 
 class _NamedError(ValueError):
-    """It names its picture or video already."""
+    """Its message needs no more words around it."""
 
 
 class _Video(str):
@@ -44,6 +45,7 @@ class Reader:
         self._adapter = functools.lru_cache(4096)(
             functools.partial(PromptAdapterRequest.from_path, prompt_adapter_id=1)
         )
+        self._takes_parts = functools.lru_cache(self._reads_parts)
         if hasattr(loaded.processor, "video_processor"):  # its own decoder has no limits, and fetches any URL
             loaded.processor.video_processor.fetch_videos = _fetch_videos
 
@@ -79,7 +81,7 @@ class Reader:
         try:
             if name == "prompt":
                 return tokenizer(fields[name])["input_ids"]
-            if getattr(processor, "chat_template", None):
+            if getattr(processor, "chat_template", None) and self._takes_parts("user"):
                 return self._apply_template(fields[name], {})["input_ids"][0]
             messages = [message | {"content": _joined(message["content"])} for message in fields[name]]
             return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -122,14 +124,30 @@ class Reader:
         if unknown := sorted(set(options) - known):
             raise ValueError(f"mm_processor_kwargs has {show(unknown[0])}; this model's are {', '.join(sorted(known))}")
 
+    def _reads_parts(self, role: str) -> bool:
+        """Some templates pass over content that is a string, and others print a list as Python would."""
+
+        def message(role: str, text: str) -> dict[str, Any]:
+            return {"role": role, "content": [{"type": "text", "text": text}]}
+
+        own, other = message(role, _TRIAL_TEXT), message("user", "a")
+        messages = [own] if role == "user" else [own, other] if role == "system" else [other, own]
+        try:
+            return _TRIAL_TEXT in self._loaded.processor.apply_chat_template(messages)
+        except Exception:  # as when it adds the list to a string
+            return False
+
+    def _for_template(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message["content"]
+        if self._takes_parts(message["role"]):
+            return message | {"content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
+        if not isinstance(content, str) and any(part["type"] != "text" for part in content):
+            raise _NamedError(f"the model's chat template takes only text from the role {show(message['role'])}")
+        return message | {"content": _joined(content)}
+
     def _apply_template(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> Any:
-        # Some templates pass over content that is not a list.
-        listed = [
-            m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
-            for m in messages
-        ]
         return self._loaded.processor.apply_chat_template(
-            listed,
+            [self._for_template(message) for message in messages],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,

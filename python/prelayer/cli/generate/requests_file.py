@@ -3,10 +3,11 @@
 import contextlib
 import io
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from prelayer._files import check_size
 
@@ -33,6 +34,7 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
                 file = self._copy(file, stack.enter_context(tempfile.TemporaryFile()))
             check_size(file.seek(0, io.SEEK_END), MAX_BYTES, path)
             file.seek(0)
+            self._first_stamp = _stamp(file)
             self._text = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "surrogateescape")
             self.count = sum(1 for _ in self)
             self._check_is_requests()
@@ -51,9 +53,15 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
                 if number > MAX_LINES:
                     raise ValueError(f"{self.path} has more than the limit of {MAX_LINES} lines")
                 if text.lstrip("\ufeff").strip():  # files joined end to end have a mark at each seam
+                    self._check_unchanged()
                     yield Line(number, text.lstrip("\ufeff").rstrip("\n"))
+            self._check_unchanged()
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.path} is not valid {error.encoding} text; save it as UTF-8") from None
+
+    def _check_unchanged(self) -> None:
+        if _stamp(self._text) != self._first_stamp:
+            raise OSError(f"{self.path} changed while the job was reading it")
 
     def _read_part(self) -> str:
         return self._text.readline(MAX_LINE_LENGTH + 1)
@@ -72,6 +80,11 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
                 raise ValueError(
                     f"{self.path} is one JSON value over several lines; write each request as an object on one line"
                 )
+
+
+def _stamp(file: IO[Any]) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def _is_json(text: str) -> bool:

@@ -58,7 +58,8 @@ class MediaReader:
         kinds = [kind for kind, name in PIXELS.items() if name in inputs]
         if not kinds:
             if others := sorted(set(inputs) - set(_PER_TOKEN)):
-                raise ValueError(f"media has {', '.join(others)}, but neither of {', '.join(PIXELS.values())}")
+                wanted = " or ".join(PIXELS.values())
+                raise ValueError(f"media has {', '.join(others)}, but {self._name} is served only with {wanted}")
             return None
         ids = torch.tensor([token_ids], dtype=torch.int64, device="cpu")
         items = [item for kind in kinds for item in self._items(kind, ids[0], inputs)]

@@ -124,10 +124,13 @@ def probe_ids(model: Any) -> Tensor:
 def is_lookup(embedding: Any) -> bool:
     """Whether the module gives rows of its weight, times its `embed_scale` if it has one."""
     weight, scale = embedding.weight, getattr(embedding, "embed_scale", 1.0)
-    ids = torch.linspace(0, len(weight) - 1, 8, dtype=torch.float64).long().to(weight.device)
     scale = scale.to(weight.dtype).item() if isinstance(scale, Tensor) else scale
+    is_stock = type(embedding).__module__.startswith(("torch.", "transformers.")) and "forward" not in vars(embedding)
+    # Other code may change the rows of a few ids only.
+    stride = -(-len(weight) // 64) if is_stock and not forward_hooks(embedding) else 1
+    parts = torch.arange(len(weight) - 1, -1, -stride, device=weight.device).split(4096)
     with torch.no_grad():
-        return torch.equal(embedding(ids[None])[0], weight[ids] * scale)
+        return all(torch.equal(embedding(ids[None])[0], weight[ids] * scale) for ids in parts)
 
 
 class _Call(NamedTuple):

@@ -9,7 +9,7 @@ SANITIZE_TESTS := $(patsubst %,tests/ops/test_%.py,bad_input direct merge_embeds
 	$(patsubst %,tests/state/test_%.py,admission results step_properties) $(wildcard tests/state/test_stress_*.py) \
 	tests/rotary/test_rotary.py
 
-.PHONY: demo peers test stress sanitize lint format bench dist check-dist clean
+.PHONY: demo peers test test-vllm stress sanitize lint format bench dist check-dist clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/pictures.py
@@ -21,6 +21,9 @@ peers: $(INSTALLED)
 test: $(INSTALLED)
 	sh scripts/test_with_torchvision.sh $(BIN)/python
 	$(BIN)/python -m pytest
+
+test-vllm: $(INSTALLED)
+	sh scripts/test_vllm.sh $(BIN)/python
 
 stress: $(INSTALLED)
 	PRELAYER_STRESS=1 $(BIN)/python -m pytest tests/*/test_stress_*.py tests/*/test_fuzz_*.py

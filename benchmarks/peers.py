@@ -29,13 +29,14 @@ RUNNER_FILES = [
     "vllm/v1/worker/gpu/model_states/interface.py",
     "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
 ]
+ROTARY_LAYER_FILES = [f"vllm/model_executor/layers/rotary_embedding/{name}.py" for name in ("common", "base", "mrope")]
 SOURCES = {
     "vllm==0.35.0": [
         "vllm/model_executor/layers/fused_qk_norm_rope.py",
-        "vllm/model_executor/layers/rotary_embedding/mrope.py",
         "vllm/model_executor/models/qwen2_5_vl.py",
         "vllm/model_executor/models/utils.py",
         "vllm/utils/torch_utils.py",
+        *ROTARY_LAYER_FILES,
         *RUNNER_FILES,
     ],
     "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py"],
@@ -56,19 +57,21 @@ def download() -> None:
 def definitions(file: str, only: tuple[str, ...] = (), **given: Any) -> types.ModuleType:
     """Executes `file` without its imports of its own package, whose names must be `given`.
 
-    With `only`, executes just the functions of those names, wherever they stand.
+    With `only`, executes just the functions and classes of those names, wherever they stand.
     """
     path = ROOT / file
     tree = ast.parse(path.read_text())
     package = file.partition("/")[0]
     if only:
-        tree.body = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name in only]
+        kinds = ast.FunctionDef | ast.ClassDef
+        tree.body = [node for node in ast.walk(tree) if isinstance(node, kinds) and node.name in only]
     tree.body = [
         node
         for node in tree.body
         if not (isinstance(node, ast.ImportFrom) and (node.level or (node.module or "").startswith(package)))
     ]
     module = types.ModuleType(f"peer_{path.stem}")
+    sys.modules[module.__name__] = module  # where torch.compile looks for a function's globals
     vars(module).update(given, torch=torch)
     exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), vars(module))
     return module
@@ -137,6 +140,40 @@ def rotary_kernels() -> types.SimpleNamespace:
         vllm_normed=definitions(f"{layers}/fused_qk_norm_rope.py", **kernels).fused_qk_rmsnorm_rope_gate,
         sglang=definitions("sglang/kernels/ops/attention/rotary_triton.py").triton_mrope_fused,
     )
+
+
+class _CustomOp(torch.nn.Module):
+    """vLLM's base class, which picks a `forward_*` method for the platform. Here the caller sets it."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+
+    def forward(self, *args: Any) -> Any:
+        return self._forward_method(*args)
+
+    @staticmethod
+    def register(name: str) -> Any:
+        return lambda cls: cls
+
+
+@functools.cache
+def rotary_layer_class() -> type:
+    """vLLM's MRotaryEmbedding, without YaRN."""
+    import triton
+
+    download()
+    common, base, mrope = ROTARY_LAYER_FILES
+    given = {
+        "CustomOp": _CustomOp,
+        "current_platform": types.SimpleNamespace(is_cpu=lambda: True, is_rocm=lambda: False),  # so no flash_attn
+        "rocm_aiter_ops": types.SimpleNamespace(is_triton_rotary_embed_enabled=lambda: False),
+        "triton": triton,
+        "tl": triton.language,
+    }
+    given["ApplyRotaryEmb"] = definitions(common, ("ApplyRotaryEmb",), **given).ApplyRotaryEmb
+    given["RotaryEmbeddingBase"] = definitions(base, ("RotaryEmbeddingBase",), **given).RotaryEmbeddingBase
+    names = "_triton_mrope_forward", "triton_mrope", "apply_interleaved_rope", "MRotaryEmbedding"
+    return definitions(mrope, names, **given).MRotaryEmbedding
 
 
 if __name__ == "__main__":

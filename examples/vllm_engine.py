@@ -1,6 +1,6 @@
 """Writes vLLM's greedy tokens for an image request and a soft-prompt request to the file that is named.
 
-It needs vLLM and a GPU, so the tests do not run it. docs/vllm.md uses it to check the plugin in a whole engine.
+It needs vLLM and a GPU, so the tests do not run it. docs/vllm.md uses it to check the plugin on a GPU.
 """
 
 import sys

@@ -1,4 +1,6 @@
-"""vLLM's own model-state code, with and without the plugin, over the same random schedules."""
+"""What needs no whole vLLM, or cannot run in one here: its model-state code on a GPU and in its standalone CPU runner,
+with and without the plugin, over the same random schedules. vllm_engine/ has the rest.
+"""
 
 import importlib
 import importlib.metadata
@@ -8,14 +10,19 @@ import random
 import sys
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from prelayer import Media, RopeState, load_soft_prompt, place_media
 from prelayer.integrations.vllm import register, soft_prompt_request
+from prelayer.integrations.vllm.rotary import rotary_layer
 from prelayer.integrations.vllm.states import CpuRopeState, GpuRopeState, RunnerPromptEmbedsState
 from safetensors.torch import load_file
 from support import P_DELTA, ROOT, FixedModel, P, adapter_path, assert_same_bits
+from support.adapters import random_model
 from support.vllm_source import vllm_mock, vllm_source
+
+from benchmarks import peers
 
 CPU = torch.device("cpu")
 SLOTS, TOKENS, MAX_LEN, HIDDEN, VOCABULARY = 5, 48, 128, 32, 50
@@ -30,15 +37,8 @@ def _installed(tmp_path, monkeypatch):
     lines = [f"[{group}]\n{name} = {target}" for group, points in groups.items() for name, target in points.items()]
     (folder / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("PRELAYER_VLLM", raising=False)
-    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
-
-
-@pytest.fixture
-def triton_device(device):
-    if device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton's interpreter rewrites triton.language, which this process needs for the GPU")
-    return device
+    for name in ("PRELAYER_VLLM", "PRELAYER_VLLM_ROTARY", "VLLM_PLUGINS"):
+        monkeypatch.delenv(name, raising=False)
 
 
 class Model:
@@ -186,8 +186,9 @@ def compare(runner, device, monkeypatch, num_schedules, num_steps):
         assert_same_bits(got, expected)
 
 
-def test_gpu_runner_gives_the_same_bits(triton_device, monkeypatch):
-    compare("gpu", triton_device, monkeypatch, *((8, 60) if triton_device.type == "cuda" else (2, 30)))
+@pytest.mark.gpu
+def test_gpu_runner_gives_the_same_bits(monkeypatch):
+    compare("gpu", torch.device("cuda"), monkeypatch, 8, 60)
 
 
 def test_standalone_cpu_runner_gives_the_same_bits(monkeypatch):
@@ -236,10 +237,27 @@ def test_an_unknown_version_is_left_alone_and_told(version, monkeypatch):
     assert messages == [f"prelayer's plugin knows vLLM 0.35.0, but this is {version}: nothing was changed"]
 
 
-def test_a_misspelt_switch_is_refused(monkeypatch):
-    monkeypatch.setenv("PRELAYER_VLLM", "yes")
-    with pytest.raises(ValueError, match="PRELAYER_VLLM.*'yes'"):
+@pytest.mark.parametrize("name", ["PRELAYER_VLLM", "PRELAYER_VLLM_ROTARY"])
+def test_a_misspelt_switch_is_refused(name, monkeypatch):
+    monkeypatch.setenv(name, "yes")
+    with pytest.raises(ValueError, match=f"{name} must.*'yes'"):
         register()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_rotary_is_probed_against_vllms_layer(device, dtype):
+    if not all((peers.ROOT / file).exists() for file in peers.ROTARY_LAYER_FILES):
+        pytest.skip("needs vLLM's source: run python -m benchmarks.peers")
+    theirs, arguments = peers.rotary_layer_class(), (64, 64, 256, 1e4, True, dtype, [8, 12, 12])
+
+    class Swapped(theirs):
+        def forward_native(self, positions, *rest):
+            return super().forward_native(positions.flip(0), *rest)
+
+    with device:
+        assert torch.equal(rotary_layer(theirs)(*arguments).cos_sin_cache, theirs(*arguments).cos_sin_cache)
+        with pytest.raises(ValueError, match=r"away from this model's.*\[8, 12, 12\].*PRELAYER_VLLM_ROTARY"):
+            rotary_layer(Swapped)(*arguments)
 
 
 def test_the_fourth_argument_is_per_token_only_in_the_subclass(device):
@@ -291,18 +309,26 @@ def test_admission_follows_the_runner_to_another_stream():
     assert state._place.stream == stream
 
 
-@pytest.mark.parametrize("switch", "01")
-def test_vllm_turns_a_soft_prompt_request_into_pefts_input(triton_device, switch, monkeypatch):
-    monkeypatch.setenv("PRELAYER_VLLM", switch)
+def test_a_soft_prompt_request_has_the_rows_then_zeros():
     soft = load_file(adapter_path("capitals") / "adapter_model.safetensors")["prompt_embeddings"]
-    weight, ids = torch.randn(VOCABULARY, soft.size(1)), [7, 8, 9]
-    prompt = soft_prompt_request(adapter_path("capitals"), ids)
-    request = new_request("a", prompt.pop("prompt_token_ids"), **prompt)
-    with vllm_source(triton_device):
-        state = model_state("gpu", weight.to(triton_device))
-        state.add_request(1, request)
-        embeds = step(state, "gpu", [(1, 0, len(soft) + 3)], {1: request})[1]["embeds"].cpu()
-    assert_same_bits(embeds, torch.cat([soft, weight[ids]]))
+    request = soft_prompt_request(adapter_path("capitals"), [7, 8, 9])
+    assert_same_bits(request.pop("prompt_embeds"), torch.cat([soft, torch.zeros(3, 576)]))
+    assert request == {"prompt_token_ids": [0] * 16 + [7, 8, 9], "prompt_is_token_ids": [False] * 16 + [True] * 3}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma", "gemma2", "gemma3_text", "granite"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_embeddings_alone_are_what_peft_gives_the_model(model_type, dtype, tmp_path):
+    base, given = random_model(CPU, model_type, dtype=dtype), []
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    model.save_pretrained(tmp_path)
+    base.register_forward_pre_hook(lambda _, __, kwargs: given.append(kwargs["inputs_embeds"][0]), with_kwargs=True)
+    with torch.no_grad():
+        model(input_ids=torch.tensor([[7, 8, 9]]))
+    module = base.get_input_embeddings()
+    for embedding, scale in (module, None), (module.weight, getattr(module, "embed_scale", None)):
+        request = soft_prompt_request(tmp_path, [7, 8, 9], embedding_weight=embedding, embed_scale=scale)
+        assert_same_bits(request["prompt_embeds"], given[0])
 
 
 def test_a_soft_prompt_request_from_text_and_of_embeddings_alone():
@@ -325,6 +351,9 @@ def test_a_soft_prompt_request_from_text_and_of_embeddings_alone():
         (torch.ones(2, 4), [3], {"embedding_weight": torch.ones(3, 4)}, ValueError, r"prompt\[0\].*0 to 2, got 3"),
         (torch.ones(2, 4), [1], {"embedding_weight": torch.ones(3, 5)}, ValueError, r"embedding_weight.*\[3, 5\]"),
         (torch.ones(2, 4), [1], {"task_id": 0}, ValueError, "task_id"),
+        (torch.ones(2, 4), [1], {"embed_scale": 2.0}, ValueError, "embed_scale is 2.0.*embedding_weight"),
+        (torch.ones(2, 4), [1], {"embedding_weight": torch.ones(3, 4), "embed_scale": 0}, ValueError, "embed_scale"),
+        (torch.ones(2, 4), [1], {"embedding_weight": torch.nn.ReLU()}, TypeError, "embedding_weight"),
         (torch.ones(4), [1], {}, ValueError, r"adapter.*\[4\]"),
         (adapter_path("lora"), [1], {}, ValueError, "LORA"),
     ],

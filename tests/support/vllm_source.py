@@ -48,32 +48,13 @@ def _dense_positions(out, table, deltas, slots, starts, prefill_lens, num_comput
             out[:, token] = table[slot * len(out) :][: len(out), i] if in_prompt else i + deltas[slot]
 
 
-def _range(*bounds):
-    """Triton 3.6's interpreter hands `range` arrays of one element, which NumPy 2.4 no longer takes for numbers."""
-    return range(*(bound.handle.data.item() if hasattr(bound, "handle") else bound for bound in bounds))
-
-
-def _kernel_language(device):
-    triton = pytest.importorskip("triton")
-    if device.type == "cuda":
-        return {"triton": triton, "tl": triton.language}
-    from triton.runtime.interpreter import InterpretedFunction
-
-    def jit(function=None, **options):
-        if function is None:
-            return jit
-        function.__globals__["range"] = _range
-        return InterpretedFunction(function)
-
-    return {"triton": SimpleNamespace(**{**vars(triton), "jit": jit}), "tl": triton.language}
-
-
 @contextlib.contextmanager
 def vllm_source(device):
-    """Within this, `import vllm...` works. On a CPU, Triton's interpreter runs the kernels."""
+    """Within this, `import vllm...` works."""
     if missing := [file for file in (*peers.RUNNER_FILES, _UTILITIES) if not (peers.ROOT / file).exists()]:
         pytest.skip(f"needs vLLM's source, such as {missing[0]}: run python -m benchmarks.peers")
     numpy = pytest.importorskip("numpy")
+    triton = pytest.importorskip("triton") if device.type == "cuda" else MagicMock()
     upload = peers.definitions(_UTILITIES, ("async_tensor_h2d",), np=numpy, PIN_MEMORY=device.type == "cuda")
     members = {
         "vllm": {"__version__": "0.35.0", "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
@@ -83,7 +64,7 @@ def vllm_source(device):
         "vllm.envs": {"VLLM_PLUGINS": None},
         "vllm.logger": {"init_logger": logging.getLogger},
         "vllm.model_executor.models.interfaces": {"SupportsMRoPE": object},
-        "vllm.triton_utils": _kernel_language(device),
+        "vllm.triton_utils": {"triton": triton, "tl": triton.language},
         "vllm.utils.platform_utils": {"is_uva_available": lambda: True},
         "vllm.utils.torch_utils": {
             "TORCH_DTYPE_TO_ARRAY_TYPECODE": {torch.int32: "i", torch.int64: "q"},
@@ -92,9 +73,6 @@ def vllm_source(device):
         },
     }
     with _importable(members, peers.RUNNER_FILES):
-        if device.type == "cpu":  # as vLLM's CPU worker does
-            plain = importlib.import_module("vllm.v1.worker.cpu.buffer_utils").UvaBuffer
-            importlib.import_module("vllm.v1.worker.gpu.buffer_utils").UvaBuffer = plain
         yield
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from prelayer._text import describe
 from prelayer._version import __version__
-from prelayer.cli import check, generate, info, inspect, show
+from prelayer.cli import check, generate, info, inspect, serve, show
 from prelayer.cli.terminal import Parser, note, text_output
 from prelayer.ops import backend
 
@@ -16,14 +16,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="prelayer", description="Embeddings and rotary positions for LLM engines.")
     parser.add_argument("--version", action="version", version=f"prelayer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, inspect, show, check, info):
+    for command in (generate, serve, inspect, show, check, info):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )
         command.add_arguments(subparser)
-        subparser.add_argument("--json", action="store_true", help="print JSON, for programs to read")
+        if command is not serve:
+            subparser.add_argument("--json", action="store_true", help="print JSON, for programs to read")
         subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    args.other_flags = others
+    if others and args.run is not serve.run:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         backend.require_wanted()
         status: int = args.run(args)

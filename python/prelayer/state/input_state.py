@@ -61,7 +61,7 @@ class InputState(HoldsAddresses):
         self.max_num_reqs = bounded("max_num_reqs", max_num_reqs, 1, MAX_SIZE)
         self.max_num_tokens = bounded("max_num_tokens", max_num_tokens, 1, MAX_SIZE)
         self.num_dims = bounded("num_dims", num_dims, 1, MAX_DIMS)
-        self.embed_scale = _checked_scale(embed_scale, embedding_weight.dtype)
+        self.embed_scale = checked_scale(embed_scale, embedding_weight.dtype)
         self.position_dtype = position_dtype
         self.vocab_range = _checked_range(vocab_range, len(embedding_weight))
         self.write_rows = write_rows
@@ -228,7 +228,7 @@ def _check_weight(weight: Any) -> None:
         raise ValueError(f"embedding_weight must have shape [vocabulary, hidden], got {list(weight.shape)}")
 
 
-def _checked_scale(scale: Any, dtype: torch.dtype) -> float | None:
+def checked_scale(scale: Any, dtype: torch.dtype) -> float | None:
     if scale is None:
         return None
     if isinstance(scale, Tensor) and scale.numel() == 1:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prelayer._checks import INT32_MAX, bounded_each, show
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.integrations.vllm.embeds import PLACEHOLDER_ID, padded
+from prelayer.integrations.vllm.internals import check_requests
+from prelayer.state.input_state import checked_scale
 from prelayer.state.rows import check_rows
 
 
@@ -18,16 +21,20 @@ def soft_prompt_request(
     *,
     tokenizer: Any = None,
     task_id: int | None = None,
-    embedding_weight: Tensor | None = None,
+    embedding_weight: Tensor | nn.Module | None = None,
+    embed_scale: float | Tensor | None = None,
 ) -> dict[str, Any]:
     """What `LLM.generate` takes as a prompt, in an engine that has `enable_prompt_embeds`.
+
+    From the first call on, vLLM's front end in this process checks prompts with embeddings against the model's config.
 
     Args:
         adapter: The folder of a PEFT adapter or, to read it only once, the result of `load_soft_prompt`.
         prompt: Token ids, or text for `tokenizer`.
         task_id: As for `load_soft_prompt`.
-        embedding_weight: The model's [vocabulary, hidden]. With it, the request is nothing but `prompt_embeds`, as
-            the completions endpoint wants. Without it, vLLM looks up the prompt's tokens itself.
+        embedding_weight: The model's input embedding, or its [vocabulary, hidden]. With it, the request is nothing
+            but `prompt_embeds`, as the completions endpoint wants. Without it, vLLM looks up the tokens itself.
+        embed_scale: As for `InputState`, for a bare table of a model such as Gemma. A module applies its own.
     """
     if isinstance(adapter, Tensor) and task_id is not None:
         raise ValueError(f"task_id is {show(task_id)}, but adapter is a tensor: pass it to load_soft_prompt")
@@ -36,17 +43,23 @@ def soft_prompt_request(
         raise ValueError(f"adapter must have shape [virtual tokens, hidden], got {list(rows.shape)}")
     check_rows("adapter", rows, rows.size(1))
     rows = rows.detach().cpu()
+    if embed_scale is not None and not isinstance(embedding_weight, Tensor):
+        raise ValueError(f"embed_scale is {show(embed_scale)}, which needs embedding_weight to be a tensor")
+    check_requests()
 
     if embedding_weight is not None:
-        check_rows("embedding_weight", embedding_weight, rows.size(1))
-        looked_up = embedding_weight.detach()[_token_ids(prompt, tokenizer, len(embedding_weight) - 1)].cpu()
-        return {"prompt_embeds": torch.cat([rows.to(looked_up.dtype), looked_up])}
-    ids = _token_ids(prompt, tokenizer, INT32_MAX)
-    return {
-        "prompt_embeds": torch.cat([rows, rows.new_zeros(len(ids), rows.size(1))]),
-        "prompt_token_ids": [0] * len(rows) + ids,
-        "prompt_is_token_ids": [False] * len(rows) + [True] * len(ids),
-    }
+        is_module = isinstance(embedding_weight, nn.Module)
+        weight: Any = getattr(embedding_weight, "weight", None) if is_module else embedding_weight
+        check_rows("embedding_weight", weight, rows.size(1))
+        index = torch.tensor(_token_ids(prompt, tokenizer, len(weight) - 1), dtype=torch.int64, device=weight.device)
+        with torch.no_grad():
+            looked_up = embedding_weight(index) if isinstance(embedding_weight, nn.Module) else weight[index]
+        if embed_scale is not None:
+            looked_up *= checked_scale(embed_scale, weight.dtype)
+        return {"prompt_embeds": torch.cat([rows.to(looked_up.dtype), looked_up.cpu()])}
+    ids = [PLACEHOLDER_ID] * len(rows) + _token_ids(prompt, tokenizer, INT32_MAX)
+    embeds, mask = padded(rows, len(ids))
+    return {"prompt_embeds": embeds, "prompt_token_ids": ids, "prompt_is_token_ids": mask}
 
 
 def _token_ids(prompt: Any, tokenizer: Any, largest: int) -> list[int]:

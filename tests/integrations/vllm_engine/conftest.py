@@ -1,0 +1,7 @@
+import pytest
+from support.whole_vllm.models import save_model
+
+
+@pytest.fixture(scope="session")
+def qwen2_5(tmp_path_factory):
+    return save_model("qwen2_5_vl", tmp_path_factory.mktemp("qwen2_5"))

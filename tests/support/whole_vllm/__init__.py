@@ -1,0 +1,1 @@
+"""For the tests that run in the environment of scripts/test_vllm.sh."""

@@ -61,7 +61,7 @@ check-dist: dist
 	sh scripts/check_packages.sh $(BIN)/python
 
 clean:
-	rm -rf .venv build dist python/*.egg-info python/prelayer/*.so
+	rm -rf .venv .venv-vllm build dist python/*.egg-info python/prelayer/*.so
 
 $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	sh scripts/make_venv.sh $(PYTHON)

@@ -6,7 +6,7 @@ set -eu
 base=$1
 shift
 pins=scripts/vllm_requirements.txt
-environment=$PWD/.peers/vllm-engine
+environment=$PWD/.venv-vllm
 python=$environment/bin/python
 purelib='import sysconfig; print(sysconfig.get_path("purelib"))'
 

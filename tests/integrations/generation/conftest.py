@@ -1,6 +1,11 @@
 import pytest
 from prelayer import InputState
-from prelayer.integrations.transformers.generation import internals
+from support.generation import wait_for_full_steps
+
+
+@pytest.fixture(autouse=True)
+def _full_steps(monkeypatch):
+    wait_for_full_steps(monkeypatch)
 
 
 @pytest.fixture
@@ -26,8 +31,3 @@ def preemptions(monkeypatch):
         RequestState, "create_equivalent_initial_request", lambda s: (numbers.append(s.request_id), restart(s))[1]
     )
     return numbers
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("pager") and not internals.HAS_PAGER:
-        pytest.skip("needs a later transformers")

@@ -1,10 +1,12 @@
 """Checks the fields of one request, in our own form or as a line of an OpenAI batch file. It opens no file."""
 
 import dataclasses
+import unicodedata
 from typing import Any
 
 from prelayer._checks import bounded, show, whole
 from prelayer._files import parse_object, without_point
+from prelayer._text import shortened
 from prelayer.cli.generate.requests_file import MAX_LINE_LENGTH
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
@@ -130,8 +132,8 @@ def _check_prompt(fields: dict[str, Any]) -> None:
                 f"messages[{i}] must have a string role, and a string or a list as content, got {show(message)}"
             )
         # A chat template would copy "User" into the prompt as a role that the model has never seen.
-        if role not in _ROLES and role.strip().lower() in _ROLES:
-            raise ValueError(f"messages[{i}] has role {show(role)}; write {role.strip().lower()!r}")
+        if role != (meant := unicodedata.normalize("NFKC", role).strip(" .\t\n").lower()) and meant in _ROLES:
+            raise ValueError(f"messages[{i}] has role {show(role)}; write {meant!r}")
         if isinstance(content, list):
             message["content"] = [_part(f"messages[{i}].content[{j}]", part) for j, part in enumerate(content)]
 
@@ -164,8 +166,8 @@ def _stops(stop: Any) -> tuple[str, ...]:
 
 def _label(fields: dict[str, Any]) -> str:
     words = ["embeddings"] if "prompt_embeds" in fields else []
-    words += [f"adapter {show(fields['adapter'])}"] if "adapter" in fields else []
+    words += [f"adapter {shortened(fields['adapter'])}"] if "adapter" in fields else []
     for part in parts_of(fields):
         if (kind := part["type"]) != "text":
-            words.append(kind if part[kind].startswith("data:") else f"{kind} {show(part[kind])}")
+            words.append(kind if part[kind].startswith("data:") else f"{kind} {shortened(part[kind], 200)}")
     return ", ".join(words) or "plain"

@@ -14,12 +14,15 @@ from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.adapters.tensor_files import check_finite
 from prelayer.integrations.transformers.generation import internals
-from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader, digest_of
+from prelayer.integrations.transformers.generation.digests import digest_of
+from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.requests import Options, Request
 from prelayer.integrations.transformers.generation.sampling import Sampling, checked_sampling
 from prelayer.positions.layout import Layout
 from prelayer.state.rows import check_rows
+
+_ADAPTERS_ON_HOST = 256  # as many as the loader may have in hand
 
 
 class Span(NamedTuple):
@@ -68,7 +71,9 @@ class PromptMaker:
         self._name, self._traits, self._options = type(model).__name__, traits, options
         self._media = MediaReader(model, text)
         self._adapter_lock = threading.Lock()  # so that requests that arrive together read their adapter once
-        self._adapter_rows = functools.lru_cache(options.max_adapters)(functools.partial(_read_adapter, weight.dtype))
+        self._adapter_rows = functools.lru_cache(max(options.max_adapters, _ADAPTERS_ON_HOST))(
+            functools.partial(_read_adapter, weight.dtype)
+        )
 
     def make(self, number: int, request: Request) -> Prompt:
         """Raises TypeError or ValueError for a bad request, and OSError for a file that cannot be read."""

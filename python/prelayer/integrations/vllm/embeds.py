@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import as_sequence, bounded_each
-from prelayer.state.rows import check_rows, checked_mask
+from prelayer.positions.inputs.arrays import checked_mask
+from prelayer.state.rows import check_rows
 
 PLACEHOLDER_ID = 0  # vLLM puts this at a row's place, whatever it is given
 

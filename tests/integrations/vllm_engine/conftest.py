@@ -1,5 +1,11 @@
+from multiprocessing import forkserver
+
 import pytest
 from support.whole_vllm.models import save_model
+
+
+def pytest_sessionfinish():
+    forkserver._forkserver._stop()  # or it would outlive pytest by the seconds that it takes to exit
 
 
 @pytest.fixture(scope="session")

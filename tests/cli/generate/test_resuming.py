@@ -49,7 +49,16 @@ def test_answers_are_printed_in_order_as_soon_as_they_can(serve, at_step, capsys
     assert (list(texts(map(json.loads, early))), list(texts(late))) == ([0], [1, 2, 3, 4])
 
 
+@pytest.fixture
+def _ctrl_c_works():
+    """A shell starts a job in the background with SIGINT ignored."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, former)
+
+
 @pytest.mark.pager
+@pytest.mark.usefixtures("_ctrl_c_works")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_is_finished_and_says_how_to_go_on(serve, tmp_path, at_step, number):
     expected, handler, output = texts(serve(LINES)[1]), signal.getsignal(signal.SIGTERM), tmp_path / "out.jsonl"

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("pager"):
-        from prelayer.integrations.transformers.generation.internals import HAS_PAGER
+        from prelayer.integrations.transformers.internals import HAS_PAGER
 
         if not HAS_PAGER:
             pytest.skip("needs a later transformers")

@@ -35,7 +35,8 @@ increment_version = _find("_C._increment_version", torch.autograd.graph.incremen
 # The handle of a device's current stream, without the cost of a Stream object.
 current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
 check_value = torch._check_value
-GLOBAL_FORWARD_HOOKS = nn.modules.module._global_forward_hooks
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
 def outside_graphs(method: _Method) -> _Method:
@@ -65,6 +66,16 @@ def is_of_parameter(tensor: Tensor) -> bool:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything sees the module's inputs or results."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS))
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts the writes to a tensor. One made in inference mode has no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def schema_arguments(op: Any) -> list[Any]:

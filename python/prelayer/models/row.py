@@ -47,4 +47,3 @@ class Row(NamedTuple):
     no_float16: bool = False
     text_only: Sequence[str] = ()  # architectures that load its language model alone
     tower: Mapping[str, int] = _NONE  # defaults of its vision_config, if models/tower.py describes its tower
-    patchable: bool = False  # integrations.transformers.patch covers it

@@ -97,7 +97,6 @@ _add("phi3", rotates=True, scalings={"yarn": "longrope"})
 
 _mark("gemma2 gemma3 gemma3_text glm4 plamo2 shieldgemma2", no_float16=True)
 _mark("qwen3_5 qwen3_5_moe", text_only=("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"))
-_mark("llama qwen2 qwen3 qwen2_vl qwen2_5_vl qwen3_vl glm4v", patchable=True)
 
 # Recurrent layers.
 _add("mamba falcon_mamba", state=recurrent.MAMBA)

@@ -8,7 +8,8 @@ import types
 import pytest
 import torch
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers.generation import kernels, runner
+from prelayer.integrations.transformers import kernels
+from prelayer.integrations.transformers.generation import runner
 from support.adapters import random_model
 from support.causal_models import tiny_causal
 from support.generation import alone, tokens_of

@@ -4,7 +4,7 @@ import pytest
 import torch
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers.generation import internals, kernels
+from prelayer.integrations.transformers import internals, kernels
 from support.adapters import random_model
 from support.causal_models import CAUSAL_TYPES, HIDDEN, WINDOW, tiny_causal
 from support.generation import alone, tokens_of

@@ -10,7 +10,8 @@ import pytest
 import torch
 from prelayer import PromptAdapterModel
 from prelayer.integrations.serving import Request, Result, generate
-from prelayer.integrations.transformers.generation import internals, job, runner
+from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers.generation import job, runner
 from support.adapters import HIDDEN, VOCAB, random_model, saved_adapter
 from support.generation import alone, tokens_of
 
@@ -204,7 +205,7 @@ def test_a_step_attends_over_each_request_s_own_length(monkeypatch):
         return sum(pairs)
 
     work(1)
-    monkeypatch.setattr("prelayer.integrations.transformers.generation.kernels.scaled_dot_product_attention", counting)
+    monkeypatch.setattr("prelayer.integrations.transformers.kernels.scaled_dot_product_attention", counting)
     assert work(*[10] * 16) == 2 * work(*[10] * 8) > 0
     assert work(100, *[10] * 8) == work(100) + work(*[10] * 8)
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from prelayer.integrations.transformers.generation import kernels
+from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation.batch import Batch, Segment
-from prelayer.integrations.transformers.generation.internals import CachedLayer, Pager
+from prelayer.integrations.transformers.internals import CachedLayer, Pager
 
 NAME = "prelayer"  # it has no mask function, so a model builds no mask
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from prelayer.integrations.transformers.generation import internals
+from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation.engine import Engine
 from prelayer.integrations.transformers.generation.loader import Loader, Task
 from prelayer.integrations.transformers.generation.media import text_layout

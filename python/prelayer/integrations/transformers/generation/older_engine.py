@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from prelayer.integrations.transformers.generation import internals
+from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation.hook import InputHook
 from prelayer.integrations.transformers.generation.prompts import Prompt
 from prelayer.integrations.transformers.generation.runner import MAX_RUNNING

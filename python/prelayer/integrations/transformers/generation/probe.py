@@ -18,9 +18,10 @@ from transformers import PreTrainedModel
 from prelayer._checks import raise_if_out_of_memory
 from prelayer._text import shortened
 from prelayer._torch import forward_hooks
-from prelayer.integrations.transformers.generation import attention, internals, kernels, masks
+from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers.generation import attention, masks
 from prelayer.integrations.transformers.generation.attention import Layers
-from prelayer.integrations.transformers.generation.internals import CachedLayer
+from prelayer.integrations.transformers.internals import CachedLayer
 
 NUM_TOKENS = 12
 _ENDLESS = 2**31 - 1

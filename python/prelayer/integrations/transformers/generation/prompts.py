@@ -13,7 +13,7 @@ from prelayer._checks import bounded, bounded_each, show
 from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.adapters.tensor_files import check_finite
-from prelayer.integrations.transformers.generation import internals
+from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation.digests import digest_of
 from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader
 from prelayer.integrations.transformers.generation.probe import Traits

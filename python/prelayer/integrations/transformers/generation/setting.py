@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from prelayer.integrations.transformers.generation import attention, internals, probe, tuning
+from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers.generation import attention, probe, tuning
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.rehearsal import own_logits, rehearse
 from prelayer.integrations.transformers.generation.runner import pages_single_tokens

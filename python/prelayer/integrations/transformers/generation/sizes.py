@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from prelayer.integrations.transformers.generation import internals, kernels
+from prelayer.integrations.transformers import internals, kernels
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.requests import Options
 from prelayer.integrations.transformers.generation.runner import MAX_RUNNING

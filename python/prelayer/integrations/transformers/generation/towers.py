@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._text import shortened
-from prelayer.integrations.transformers.generation import internals, masks, probe
+from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers.generation import masks, probe
 from prelayer.integrations.transformers.generation.media import Item, Media
 from prelayer.integrations.transformers.generation.probe import RefusalError, Traits
 from prelayer.integrations.transformers.generation.prompts import Prompt

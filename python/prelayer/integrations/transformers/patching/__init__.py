@@ -5,15 +5,17 @@ import warnings
 from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import nn
 
-from prelayer._checks import show
+from prelayer._checks import bounded
 from prelayer.config.reader import read_config
-from prelayer.integrations.transformers.patching import classes, media, rotation
+from prelayer.integrations.transformers.patching import angles, classes, flow, media, rotation
+from prelayer.integrations.transformers.patching.plan import Plan
+from prelayer.models.rotary_spec import MAX_LENGTH
 from prelayer.models.table import ROWS
 from prelayer.positions.build import position_ids
 
-MODEL_TYPES = tuple(name for name, row in ROWS.items() if row.patchable)
 _OLDEST, _NEWEST = (5, 17), (5, 27)
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -23,65 +25,55 @@ def patch(model: _Model, *, max_model_len: int | None = None) -> _Model:
     """Changes this one instance, and returns it. Its parameters and state dict stay as they are.
 
     Args:
-        model: A transformers model of one of `MODEL_TYPES`, or a module that wraps one, as PEFT's do. One that is
+        model: A transformers model with rotary positions, or a module that wraps one, as PEFT's do. One that is
             already patched is patched anew.
-        max_model_len: Needed under dynamic and longrope scaling, whose frequencies it fixes.
+        max_model_len: Fixes the frequencies of dynamic and longrope scaling at those of this length. By default they
+            follow each call's length, as in transformers.
     """
     _check_version()
-    core = _core(model)
-    if core.config.model_type not in MODEL_TYPES:
-        raise ValueError(
-            f"model is a {type(core).__name__}, of model_type {show(core.config.model_type)}, but patch covers only "
-            f"{', '.join(MODEL_TYPES)}"
-        )
-    text = getattr(core, "language_model", core)
-    fields = dict(read_config(core.config))
-    rope = rotation.rotary_for(fields, text.rotary_emb, max_model_len)
+    if max_model_len is not None:
+        max_model_len = bounded("max_model_len", max_model_len, 1, MAX_LENGTH)
+    whole = _whole(model)
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():  # for the probes
+        plan = Plan(whole, max_model_len)
+        if (core := plan.merger) is not None:
+            fields = dict(read_config(core.config))
+            if (family := ROWS[core.config.model_type].family) and family.video in ("grid", "timed"):
+                _warn_if_videos_move(core, fields)
 
-    plan: list[tuple[nn.Module, classes.Overrides]] = [(text.rotary_emb, rotation.embedding_overrides)]
-    plan += [(layer.self_attn, rotation.attention_overrides) for layer in text.layers]
-    if text is not core:
-        plan.append((core, media.model_overrides))
-    if hasattr(text, "_deepstack_process"):
-        plan.append((text, media.deepstack_overrides))
-    moves = [(module, _patched_class(module, overrides)) for module, overrides in plan]
-    if (family := ROWS[core.config.model_type].family) and family.video in ("grid", "timed"):
-        _warn_if_videos_move(core, fields)
-
-    unpatch(model)
-    for module, cls in moves:
-        classes.move(module, cls)
-    text.rotary_emb.add_module(rotation.ROTARY, rope)
-    if text is not core:
-        setattr(core, media.FIELDS, fields)
-        text.register_forward_pre_hook(media.merge_hook, prepend=True, with_kwargs=True)
+        unpatch(model)
+        for embedding, measured in plan.embeddings.items():
+            setattr(embedding, angles.MEASURED, measured)
+        if core is not None:
+            setattr(core, media.FIELDS, fields)
+            core.language_model.register_forward_pre_hook(media.merge_hook, prepend=True, with_kwargs=True)
+        for module, cls in plan.moves.items():
+            classes.move(module, cls)
+        _allow_flows(plan)
     return model
 
 
 def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, also on a copy of the patched model. A model that is not patched is left alone."""
-    core = _core(model)
-    modules = list(core.modules())
+    modules = list(_whole(model).modules())
     for module in modules:
         if classes.unpatched_class(module) not in (None, type(module).__base__):
             raise ValueError(f"model has a {type(module).__name__}, a class that was swapped in after patch")
     for module in modules:
         if (cls := classes.unpatched_class(module)) is not None:
             classes.move(module, cls)
-        module._modules.pop(rotation.ROTARY, None)
+        for name in (angles.MEASURED, rotation.FLOW, media.FIELDS):
+            vars(module).pop(name, None)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is media.merge_hook]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-    vars(core).pop(media.FIELDS, None)
     return model
 
 
 def is_patched(model: nn.Module) -> bool:
-    return any(classes.unpatched_class(module) is not None for module in _core(model).modules())
+    return any(classes.unpatched_class(module) is not None for module in _whole(model).modules())
 
 
 def _check_version() -> None:
-    import transformers
-
     release = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
     if not _OLDEST <= release <= _NEWEST:
         raise RuntimeError(
@@ -90,32 +82,27 @@ def _check_version() -> None:
         )
 
 
-def _core(model: Any) -> Any:
-    """The model without its head and wrappers."""
-    from transformers import PreTrainedModel
-
+def _whole(model: Any) -> Any:
+    """The model without its wrappers."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module.base_model
+        if isinstance(module, transformers.PreTrainedModel):
+            return module
     raise TypeError(f"model must be a transformers model, or a module that wraps one, got {type(model).__name__}")
 
 
-def _patched_class(module: nn.Module, overrides: classes.Overrides) -> type:
-    base = classes.unpatched_class(module) or type(module)
-    if not base.__module__.startswith("transformers.models."):
-        raise ValueError(
-            f"model has a {base.__name__} from {base.__module__}, but patch knows only transformers' own classes: "
-            "call it before other code changes the model"
-        )
-    cls = classes.subclass(base, overrides)
-    classes.check_movable(module, *(name for name, value in vars(cls).items() if callable(value)))
-    return cls
+def _allow_flows(plan: Plan) -> None:
+    """Until this has run, every attention copies q and k."""
+    found: dict[Any, tuple[rotation.Flow, ...]] = {}
+    for attention in plan.attentions:
+        if (likeness := flow.likeness(attention)) not in found:
+            found[likeness] = flow.flows_of(attention, plan.embeddings)
+        for norm in {getattr(attention, name) for each in found[likeness] for name in each.norms}:
+            classes.move(norm, classes.subclass(classes.own_class(norm), rotation.norm_overrides))
+        setattr(attention, rotation.FLOW, found[likeness])
 
 
 def _warn_if_videos_move(core: Any, fields: dict[str, Any]) -> None:
     """Older releases cut a video's interval to whole seconds, and start the text after a long video inside it."""
-    import transformers
-
     merge = core.config.vision_config.spatial_merge_size
     types = torch.tensor([[0, 2, 2, 2, 0]], device="cpu")
     probe: dict[str, Any] = {
@@ -124,8 +111,7 @@ def _warn_if_videos_move(core: Any, fields: dict[str, Any]) -> None:
         "video_grid_thw": torch.tensor([[3, merge, merge]], device="cpu"),
         "second_per_grid_ts": torch.tensor([1.5], device="cpu"),
     }
-    own: Any = classes.unpatched_class(core) or type(core)
-    theirs, ours = own.get_rope_index(core, **probe)[0], position_ids(fields, **probe)[0]
+    theirs, ours = classes.own_class(core).get_rope_index(core, **probe)[0], position_ids(fields, **probe)[0]
     if not torch.equal(theirs, ours):
         warnings.warn(
             f"transformers {transformers.__version__} places some videos differently from 5.27, which the patched "

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prelayer.integrations.transformers.internals import ADD_DEEPSTACK
 from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import position_ids
 
@@ -24,7 +25,6 @@ def model_overrides(base: Any) -> dict[str, Any]:
     forward_names, index_names = _parameters(base.forward), _parameters(base.get_rope_index)
     not_for_encoders = (*forward_names, "past_key_values")
 
-    @functools.wraps(base.get_rope_index)
     def get_rope_index(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         given = _by_name(index_names, args, kwargs)
         mask = given.get("attention_mask")
@@ -32,7 +32,6 @@ def model_overrides(base: Any) -> dict[str, Any]:
         # To transformers, a mask's numbers do not mark packed prompts.
         return position_ids(getattr(self, FIELDS), given["input_ids"], None if mask is None else mask.bool(), **outputs)
 
-    @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = _by_name(forward_names, args, kwargs)
         features = given.pop("mm_encoder_outputs", None)
@@ -74,7 +73,7 @@ def deepstack_overrides(base: Any) -> dict[str, Any]:
         flat = hidden_states.flatten(0, 1)
         return _spoilt_unless(fits, flat + merge_embeds(torch.zeros_like(flat), rows, index)).view(hidden_states.shape)
 
-    return {"_deepstack_process": add_features}
+    return {ADD_DEEPSTACK: add_features}
 
 
 def _merged_inputs(

@@ -1,99 +1,158 @@
-"""Puts the rotary op into transformers' own attention code.
+"""Runs an attention module's own forward, with our op in the place of its rotation function.
 
-The model's rotary embedding hands every layer a pair (cos, sin), which attention passes unread to
-`apply_rotary_pos_emb`. Once patched, the pair is (positions, Rotary), and that name leads here.
+In inference the op works in place, and also does the work of the RMSNorms of q and k, which then pass their input on.
 """
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from prelayer._torch import GLOBAL_FORWARD_HOOKS, forward_hooks
-from prelayer.integrations.transformers.patching.classes import with_global
-from prelayer.models.language import LanguageModel
-from prelayer.rotary.module import Rotary
+from prelayer._torch import has_hooks
+from prelayer.integrations.transformers.patching import classes
+from prelayer.integrations.transformers.patching.angles import Angles, noted
+from prelayer.integrations.transformers.patching.pairing import HEADS_OPTION, Form, form_of, rotations
+from prelayer.ops.direct import fastest
+from prelayer.ops.tangents import refuse_tangents
 
-ROTARY = "prelayer_rotary"  # the name of the Rotary inside the model's rotary embedding
+FLOW = "prelayer_flow"  # the attention's attribute
 
-
-def embedding_overrides(base: Any) -> dict[str, Any]:
-    def forward(self: nn.Module, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Any]:
-        return position_ids if position_ids.dim() == 3 else position_ids[None], self._modules[ROTARY]
-
-    return {"forward": forward}
+_apply_rope = torch.ops.prelayer.apply_rope.default
+_apply_rope_ = fastest("apply_rope_")
 
 
-def attention_overrides(base: Any) -> dict[str, Any]:
-    copying = with_global(base.forward, "apply_rotary_pos_emb", _rotate)
-    in_place = with_global(base.forward, "apply_rotary_pos_emb", _rotate_)
-    home = base.__module__
+class Flow(NamedTuple):
+    """A way in which an attention's q and k may be overwritten."""
 
-    @functools.wraps(base.forward)
+    sources: tuple[str, ...]  # the children whose results they are
+    norms: tuple[str, ...] = ()  # of those, the ones that the op stands in for
+    norm_offset: float = 0.0
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of an attention."""
+
+    flow: Flow | None  # None: q and k are copied
+    norms: tuple[Any, ...] = ()
+    put_off: dict[int, Any] = dataclasses.field(default_factory=dict)  # norms, by the address of their input
+    angles: Angles | None = None
+    watcher: Callable[[list[Tensor], list[Tensor]], None] | None = None  # sees what is turned, before and after
+
+
+CALL: ContextVar[Call] = ContextVar("call")
+
+
+def overrides(base: Any) -> dict[str, Any]:
+    return {"forward": forward_with(base, lambda scope: {})}
+
+
+def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, Any]]) -> Callable[..., Any]:
+    def changed(scope: dict[str, Any]) -> dict[str, Any]:
+        return {**{name: functools.partial(_rotate, scope, name) for name in rotations(base)}, **more_globals(scope)}
+
+    twin = classes.with_globals(base.forward, changed)
+
+    @classes.outside_compiler
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() or _others_may_hold_q_or_k(self, home):
-            return copying(self, *args, **kwargs)
-        return in_place(self, *args, **kwargs)
+        token = CALL.set(call := kwargs.pop("prelayer_call", None) or _planned(self))
+        try:
+            output = twin(self, *args, **kwargs)
+        finally:
+            CALL.reset(token)
+        if call.put_off:
+            raise RuntimeError(f"a {base.__name__} no longer rotates what it norms, as it did at patch: patch it again")
+        return output
+
+    return forward
+
+
+def norm_overrides(base: Any) -> dict[str, Any]:
+    own = base.forward
+
+    @classes.outside_compiler
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = CALL.get(None)
+        if call is None or self not in call.norms or len(args) != 1 or kwargs or type(args[0]) is not Tensor:
+            return own(self, *args, **kwargs)
+        call.put_off[args[0].data_ptr()] = self
+        return args[0]
 
     return {"forward": forward}
 
 
-def _rotate(q: Tensor, k: Tensor, positions: Tensor, rope: Rotary) -> Any:
-    return rope.forward(positions, q, k, heads_first=True)
+def eps_name(norm: nn.Module) -> str:
+    return "variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"
 
 
-def _rotate_(q: Tensor, k: Tensor, positions: Tensor, rope: Rotary) -> tuple[Tensor, Tensor]:
-    rope.rotate_(positions, q, k, heads_first=True)
-    return q, k
+def _planned(attention: nn.Module) -> Call:
+    """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
+    children: dict[str, Any] = attention._modules
+    for flow in () if torch.is_grad_enabled() else vars(attention).get(FLOW, ()):
+        # A checkpoint's first pass has no gradients, and must round as its second does.
+        if not (flow.norms and attention.training) and all(_is_plain(children.get(name)) for name in flow.sources):
+            return Call(flow, tuple(children[name] for name in flow.norms))
+    return Call(None)
 
 
-def _others_may_hold_q_or_k(attention: nn.Module, home: str) -> bool:
-    """A hook, an adapter or a replaced method may keep what the last module before the rotation returns."""
-    modules: dict[str, Any] = attention._modules
-    for name in ("q_norm", "k_norm") if "q_norm" in modules else ("q_proj", "k_proj"):
-        source = modules[name]
-        is_stock = type(source) is nn.Linear or type(source).__module__ == home
-        if not is_stock or forward_hooks(source) or "forward" in source.__dict__:
-            return True
-    return bool(GLOBAL_FORWARD_HOOKS)
+def _is_plain(child: Any) -> bool:
+    cls = type(child)
+    return (cls is nn.Linear or classes.is_stock(cls)) and not has_hooks(child) and "forward" not in vars(child)
 
 
-def rotary_for(fields: dict[str, Any], embedding: Any, max_model_len: int | None) -> Rotary:
-    """The Rotary that does what `embedding`, the model's own, does. `fields` are those of the model's config."""
-    kind, theirs = embedding.rope_type, embedding.inv_freq
-    follows_length = kind in ("dynamic", "longrope")
-    if follows_length and max_model_len is None:
-        raise ValueError(
-            f"model has rope_type {kind!r}, whose frequencies transformers changes with the length of each call. "
-            "prelayer fixes them once, so results would differ: pass max_model_len to accept those of that length"
-        )
-    if LanguageModel(fields).row.section_layout == "interleaved":
-        sections = _interleaved_sections(embedding.mrope_section, len(theirs))
-        text = fields["text_config"]
-        text = {**text, "rope_parameters": {**text["rope_parameters"], "mrope_section": sections}}
-        fields = {**fields, "text_config": text}
-    rope = Rotary.from_config(fields, max_model_len=max_model_len, device=theirs.device)
-    if "text_config" in fields and rope.num_dims != 3:
-        raise ValueError(f"model must have an mrope_section of 3 entries, got {embedding.mrope_section}")
-    if not follows_length and not theirs.is_meta and not _agrees(rope, theirs, embedding.attention_scaling):
-        raise ValueError(
-            f"model has rotary frequencies that its config's rope_parameters, {embedding.config.rope_parameters}, "
-            "do not give: one of the two was changed after loading"
-        )
-    return rope
+def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    function, call = scope[name], CALL.get()
+    if (form := form_of(function)) is None:  # other code has replaced it
+        return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
+    given = dict(zip(form.names, args, strict=False), **kwargs)
+    tensors = [given.get(each) for each in form.turned]
+    angles = call.angles = _angles_of(form, given)
+    turn = angles and angles.turns.get((scope["__name__"], name))
+    heads_first = turn and dict(turn[0].heads_first).get(given.pop(HEADS_OPTION, form.heads_default))
+    if not angles or not turn or heads_first is None or len(given) != len(form.turned) + len(form.tables):
+        return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
+    outputs = _turned(call, angles, turn, heads_first, *tensors)
+    if call.watcher:
+        call.watcher(tensors, outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _interleaved_sections(sections: list[int], num_pairs: int) -> list[int]:
-    """transformers gives height and width every third pair for as long as there are any, and time the rest."""
-    height, width = (min(sections[axis], len(range(axis, num_pairs, 3))) for axis in (1, 2))
-    return [num_pairs - height - width, height, width]
+def _angles_of(form: Form, given: dict[str, Any]) -> Angles | None:
+    """None unless the tables are those of one call of an embedding, each in its place."""
+    found = None
+    for name, part in form.tables.items():
+        angles, is_part = noted(given.get(name))
+        if is_part != part or found not in (None, angles):
+            return None
+        found = angles
+    return found
 
 
-def _agrees(rope: Rotary, frequencies: Tensor, scale: float) -> bool:
-    """Up to the rounding that a cast of the model, to bfloat16 or float16, leaves in its frequencies."""
-    return (
-        rope.inv_freq.shape == frequencies.shape
-        and torch.allclose(frequencies.float(), rope.inv_freq, rtol=2**-7, atol=2**-24)
-        and abs(scale - rope.scale) < 1e-6
-    )
+def _normed(call: Call, x: Any) -> Any:
+    norm = call.put_off.pop(x.data_ptr(), None) if call.put_off and isinstance(x, Tensor) else None
+    return x if norm is None else classes.own_class(norm).forward(norm, x)
+
+
+def _turned(call: Call, angles: Angles, turn: Any, heads_first: bool, q: Any, k: Any = None) -> list[Any]:
+    width, pending = q.size(-1), call.put_off
+    q_norm = pending.get(q.data_ptr()) if pending else None
+    k_norm = pending.get(k.data_ptr()) if pending and k is not None else None
+    q_eps, k_eps = (None if norm is None else getattr(norm, eps_name(norm)) for norm in (q_norm, k_norm))
+    if k is not None and (k.dtype != q.dtype or k.size(-1) != width or q_eps != k_eps):
+        return [_turned(call, angles, turn, heads_first, x)[0] for x in (q, k)]
+    pairing, frequencies, axes = turn
+    offset = width - 2 * len(pairing.indices) if pairing.at_tail else 0
+    arguments = angles.positions, q, k, frequencies, axes, width, *pairing.adjacent, offset, angles.scale, heads_first
+    if call.flow is None:
+        refuse_tangents(q=q, k=k)
+        return list(_apply_rope(*arguments)[: 1 + (k is not None)])
+    weights = (None if norm is None else norm.weight for norm in (q_norm, k_norm))
+    _apply_rope_(*arguments, *weights, q_eps or 0.0, call.flow.norm_offset)
+    outputs = [q] if k is None else [q, k]
+    for x in outputs if pending else ():
+        pending.pop(x.data_ptr(), None)
+    return outputs

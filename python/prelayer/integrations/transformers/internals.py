@@ -1,5 +1,6 @@
-"""Every name that generation uses and that transformers does not make public."""
+"""Every name that we use and that transformers does not make public."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,13 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def attention_name(config: Any) -> str:
     name: str = config._attn_implementation
     return name
+
+
+def with_attention(config: Any, name: str) -> Any:
+    """A shallow copy that names another attention function."""
+    twin = copy.copy(config)
+    vars(twin)["_attn_implementation_internal"] = name
+    return twin
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 from typing import Any
 
 import torch
@@ -59,6 +60,21 @@ def flash(
         sides = {"window_size_left": left, "window_size_right": right} if window else {}
         out = flash_attention(q, k, v, *starts, *longest, 0.0, causal, False, scale=scale, **sides)[0]
     return out
+
+
+def two_way(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: list[int], scale: float | None, dropout: float
+) -> Tensor:
+    """Each token sees all of its sequence. Without flash attention, neighbours of one length share a call."""
+    if runs_flash(q) and fits_flash(q.size(2)) and q.dtype == k.dtype == v.dtype and not dropout:
+        return flash(q, k, v, (starts, starts), (max(lengths),) * 2, scale=scale, causal=False)
+    runs = [(len(list(same)), length) for length, same in itertools.groupby(filter(None, lengths))]
+    sizes, parts = [count * length for count, length in runs], []
+    for run, *inputs in zip(runs, *(t.split(sizes) for t in (q, k, v)), strict=True):
+        q, k, v = (t.unflatten(0, run).transpose(1, 2) for t in inputs)
+        out = scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale, enable_gqa=q.size(1) != k.size(1))
+        parts.append(out.transpose(1, 2).flatten(0, 1))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor, window: int, **scoring: Any) -> Tensor:

@@ -1,0 +1,117 @@
+"""Measures a model's rotation function: tries each way in which our op can turn a head, until one gives the same."""
+
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prelayer.integrations.transformers.patching.classes import global_names, is_stock
+from prelayer.integrations.transformers.patching.columns import Columns, labels
+from prelayer.models.rotary_spec import PAIRINGS
+
+HEADS_OPTION = "unsqueeze_dim"
+_PARTS = {"cos": "cos", "sin": "sin", "freqs_cis": "complex"}
+_TOKENS, _HEADS = 5, 3
+
+
+class Form(NamedTuple):
+    """A rotation function's parameters."""
+
+    names: tuple[str, ...]
+    turned: tuple[str, ...]  # q and k, or one tensor
+    tables: dict[str, str]  # the part of the embedding's result that each takes
+    heads_default: int | None  # of HEADS_OPTION
+
+
+class Pairing(NamedTuple):
+    """The op's arguments for one function and one embedding."""
+
+    indices: tuple[int, ...]  # each pair's, into inv_freq
+    sign: int
+    axes: tuple[tuple[int, ...], ...]
+    adjacent: tuple[bool, bool]
+    at_tail: bool | None  # None: it takes no head that is wider than what turns
+    heads_first: tuple[tuple[int | None, bool], ...] = ()  # for each value of HEADS_OPTION
+
+
+def rotations(cls: Any) -> dict[str, Any]:
+    """The rotation functions that a module's forward names."""
+    return {name: value for name, value in global_names(cls.forward).items() if re.match(r"apply_\w*rotary", name)}
+
+
+@functools.cache
+def form_of(function: Any) -> Form | None:
+    """None unless it is transformers' own. With the `kernels` package, that is a module."""
+    if not is_stock(function) or hasattr(function, "__wrapped__"):
+        return None
+    parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    names = tuple(parameters)
+    turned = tuple(itertools.takewhile(lambda name: name not in _PARTS, names))
+    heads_default = parameters[HEADS_OPTION].default if HEADS_OPTION in parameters else None
+    return Form(names, turned, {name: _PARTS[name] for name in names if name in _PARTS}, heads_default)
+
+
+def wave(*shape: int, phase: float = 0.0) -> Tensor:
+    """Values for a probe, with a mean that is not zero. They leave torch's random numbers alone."""
+    return ((torch.arange(torch.Size(shape).numel()) * 1.7 + phase).sin() + 0.3).view(shape)
+
+
+@functools.cache
+def pairing_of(function: Any, columns: Columns) -> Pairing | None:
+    form = form_of(function)
+    if form is None or len(form.turned) not in (1, 2) or sorted(form.tables.values()) != sorted(columns.parts):
+        return None
+    positions = torch.arange(columns.num_dims * _TOKENS).view(-1, _TOKENS) * 7 % 11
+    inv_freq = labels(max(columns.indices) + 1)
+    made = columns.tables(positions, inv_freq, 1.0)
+    tables, count = {name: made[part] for name, part in form.tables.items()}, len(columns.axes)
+    samples, orders = [], {}
+    options = (None,) if form.heads_default is None else (1, 2)
+    for option, heads_first, width in itertools.product(options, (False, True), (count, 2 * count, 2 * count + 2)):
+        shape = (_HEADS, _TOKENS) if heads_first else (_TOKENS, _HEADS)
+        inputs = [wave(*[1] * (not columns.of_tower), *shape, width, phase=i) for i in range(len(form.turned))]
+        try:
+            outputs = function(*inputs, **tables, **({} if option is None else {HEADS_OPTION: option}))
+        except (RuntimeError, IndexError):  # it takes other shapes
+            continue
+        orders[option] = heads_first
+        samples += [
+            (*pair, heads_first) for pair in zip(inputs, [outputs] if len(inputs) == 1 else outputs, strict=True)
+        ]
+    positions = positions if columns.of_tower else positions[:, None]
+    for pairing in _candidates(columns) if samples else ():
+        if all(_gives(pairing, positions, inv_freq, *sample) for sample in samples):
+            return pairing._replace(heads_first=tuple(orders.items()))
+    return None
+
+
+def _candidates(columns: Columns) -> Iterator[Pairing]:
+    count = len(columns.axes)
+    half = count // 2
+    # A pair's members read the two halves of the columns, or neighbours, or one column in the first half or in all.
+    sources = [
+        (slice(half), slice(half, 2 * half)),
+        (slice(0, 2 * half, 2), slice(1, None, 2)),
+        *((part, part) for part in (slice(half), slice(None))),
+    ]
+    for (first, second), sign, adjacent, at_tail in itertools.product(
+        sources, (1, -1), PAIRINGS.values(), (None, False, True)
+    ):
+        if (indices := columns.indices[first]) and indices == columns.indices[second]:
+            axes = tuple(dict.fromkeys((columns.axes[first], columns.axes[second])))
+            yield Pairing(indices, sign, axes, adjacent, at_tail)
+
+
+def _gives(pairing: Pairing, positions: Tensor, inv_freq: Tensor, x: Tensor, theirs: Tensor, heads_first: bool) -> bool:
+    still = x.size(-1) - 2 * len(pairing.indices)
+    if still < 0 or (still and pairing.at_tail is None):
+        return False
+    frequencies, axes = pairing.sign * inv_freq[list(pairing.indices)], torch.tensor(pairing.axes, dtype=torch.int32)
+    layout = x.size(-1), *pairing.adjacent, still if pairing.at_tail else 0, 1.0, heads_first
+    ours: Tensor = torch.ops.prelayer.apply_rope(positions, x, None, frequencies, axes, *layout)[0]
+    return ours.shape == theirs.shape and ours.allclose(theirs, atol=1e-5)

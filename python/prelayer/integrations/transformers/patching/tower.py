@@ -1,0 +1,88 @@
+"""In a vision tower: one attention call for all pictures and windows, and a matrix product for a convolution."""
+
+import dataclasses
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers.patching import classes, rotation
+from prelayer.integrations.transformers.patching.angles import note, noted
+
+ROTATION = "apply_rotary_pos_emb_vision"
+REORDER = "permute_input_for_window_attn"  # of a tower that holds its patches window by window
+_IS_FLASH, _ATTENTIONS = "is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS"
+
+
+def attention_overrides(base: Any) -> dict[str, Any]:
+    """transformers loops over the sequences unless its attention is flash-attn. Under sdpa, ours takes that branch."""
+
+    def one_call(scope: dict[str, Any]) -> dict[str, Any]:
+        def is_flash(config: Any) -> bool:
+            return internals.attention_name(config) == "sdpa" or scope[_IS_FLASH](config)
+
+        def interface(name: str, default: Any) -> Any:
+            return _attend if name == "sdpa" else scope[_ATTENTIONS].get_interface(name, default)
+
+        if not {_IS_FLASH, _ATTENTIONS} <= classes.global_names(base.forward).keys():
+            return {}
+        return {_IS_FLASH: is_flash, _ATTENTIONS: SimpleNamespace(get_interface=interface)}
+
+    return {"forward": rotation.forward_with(base, one_call)}
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *, cu_seq_lens_q: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    angles = rotation.CALL.get().angles
+    shared = {} if angles is None else angles.shared
+    if (key := id(cu_seq_lens_q)) not in shared:  # the one wait for the GPU
+        shared[key] = cu_seq_lens_q, cu_seq_lens_q.to(q.device, torch.int32), cu_seq_lens_q.diff().tolist()
+    _, starts, lengths = shared[key]
+    if sum(lengths) != q.size(2):
+        raise ValueError(f"cu_seqlens covers {sum(lengths)} patches, but there are {q.size(2)}")
+    q, k, v = (t.squeeze(0).transpose(0, 1) for t in (q, k, v))
+    return kernels.two_way(q, k, v, starts, lengths, options.get("scaling"), options.get("dropout", 0.0))[None], None
+
+
+def reorder_overrides(base: Any) -> dict[str, Any]:
+    own = getattr(base, REORDER)
+
+    @classes.outside_compiler
+    def reorder(self: nn.Module, rows: Tensor, window_index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The positions follow their cos and sin."""
+        moved: Tensor = own(self, rows, window_index, *args, **kwargs)
+        angles, part = noted(rows)
+        if angles is not None and part is not None:
+            if (key := id(window_index)) not in angles.shared:
+                positions = own(self, angles.positions.T, window_index, *args, **kwargs).T
+                angles.shared[key] = window_index, dataclasses.replace(angles, positions=positions, shared={})
+            note(moved, angles.shared[key][1], part)
+        return moved
+
+    return {REORDER: reorder}
+
+
+def may_be_product(module: nn.Module) -> bool:
+    conv: Any = module
+    if classes.own_class(module) not in (nn.Conv2d, nn.Conv3d):
+        return False
+    return bool(
+        conv.kernel_size == conv.stride and conv.groups == 1 and set(conv.dilation) == {1} and not any(conv.padding)
+    )
+
+
+def convolution_overrides(base: Any) -> dict[str, Any]:
+    own = base.forward
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        """A kernel that covers its whole input is a matrix product, which is many times as fast."""
+        if input.shape[2:] != self.kernel_size:
+            return own(self, input)  # type: ignore[no-any-return]
+        rows = functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)
+        return rows.view(*rows.shape, *[1] * len(self.kernel_size))
+
+    return {"forward": forward}

@@ -48,6 +48,7 @@ struct Rotation {
   DType position_dtype = DType::kOther;
   float scale = 1.0f;  // of cos and sin
   float eps = 0.0f;
+  float norm_offset = 0.0f;  // added to every norm weight
   bool reads_adjacent = false;
   bool writes_adjacent = false;
   bool two_angles = false;

@@ -33,7 +33,7 @@ std::vector<Definition> definitions() {
   const std::string layout =
       "Tensor frequencies, Tensor axes, int head_dim, bool reads_adjacent=False, bool writes_adjacent=False, "
       "int offset=0, float scale=1.0, bool heads_first=False, ";
-  const std::string norms = "Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06) -> ()";
+  const std::string norms = "Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06, float norm_offset=0.0) -> ()";
   return {
       {"prepare_inputs",
        "(Tensor(a!) embeds, Tensor(b!) positions, Tensor(c!) row_table, Tensor(d!) position_table, "

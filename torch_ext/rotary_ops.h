@@ -47,7 +47,7 @@ class RotationCall {
   }
 
   template <typename Tensor>
-  void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps) {
+  void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps, double offset) {
     if (!weights) return;
     const Argument norm(name, *weights);
     norm.require_device_of(q_);
@@ -55,10 +55,12 @@ class RotationCall {
                      norm.shape());
     PRELAYER_REQUIRE(norm.is_float(), name, " must have dtype float32, float16 or bfloat16, got ", norm.dtype_name());
     PRELAYER_REQUIRE(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative, got ", eps);
+    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(offset)), "norm_offset must be finite, got ", offset);
     operand.norm = norm.data();
     operand.norm_dtype = norm.dtype;
     operand.norm_stride = norm.byte_stride(0);
     r.eps = static_cast<float>(eps);
+    r.norm_offset = static_cast<float>(offset);
   }
 
   template <typename Backend>
@@ -156,20 +158,20 @@ std::tuple<Tensor, Tensor> apply_rope(Tensor positions, Tensor q, std::optional<
 template <typename Backend, typename Tensor>
 void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies, Tensor axes, int64_t head_dim,
                  bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale, bool heads_first,
-                 std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double eps) {
+                 std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double eps, double norm_offset) {
   const Argument queries("q", q);
   RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
                     heads_first);
   Rotation& r = call.r;
   r.in_place = true;
   call.bind(r.q, queries, queries);
-  call.bind_norm(r.q, "q_norm", q_norm, eps);
+  call.bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
   queries.require_writable();
   PRELAYER_REQUIRE(k || !k_norm, "k_norm is given, but k is None");
   if (k) {
     const Argument keys("k", *k);
     call.bind(r.k, keys, keys);
-    call.bind_norm(r.k, "k_norm", k_norm, eps);
+    call.bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
     keys.require_writable();
     PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || queries.empty() || keys.empty(),
                      "q and k are the same memory, which would be rotated twice");
@@ -183,7 +185,7 @@ template <typename Backend, typename Tensor>
 void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t num_kv_heads, Tensor frequencies,
                      Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset,
                      double scale, bool heads_first, std::optional<Tensor> q_norm, std::optional<Tensor> k_norm,
-                     double eps) {
+                     double eps, double norm_offset) {
   const Argument fused("qkv", qkv);
   RotationCall call(positions, fused, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
                     heads_first);
@@ -198,8 +200,8 @@ void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t nu
   r.q.num_heads = static_cast<int32_t>(num_heads);
   r.k.num_heads = static_cast<int32_t>(num_kv_heads);
   r.k.in.data = r.k.out.data = r.q.in.head(0, 0, num_heads);
-  call.bind_norm(r.q, "q_norm", q_norm, eps);
-  call.bind_norm(r.k, "k_norm", k_norm, eps);
+  call.bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
+  call.bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
   fused.require_writable();
   fused.mark_written();
   call.template run<Backend>();

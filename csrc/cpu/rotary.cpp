@@ -120,11 +120,11 @@ PRELAYER_VECTORISED void rotate_tokens(const Rotation& r, const Constants& const
   }
 }
 
-void widen_norm(const Operand& operand, int head_dim, float* out) {
+void widen_norm(const Rotation& r, const Operand& operand, float* out) {
   if (operand.norm == nullptr) return;
   with_float_type(operand.norm_dtype, [&]<typename T>(T) {
-    for (int c = 0; c < head_dim; ++c)
-      out[c] = reinterpret_cast<const T*>(operand.norm + c * operand.norm_stride)->widen();
+    for (int c = 0; c < r.head_dim; ++c)
+      out[c] = r.norm_offset + reinterpret_cast<const T*>(operand.norm + c * operand.norm_stride)->widen();
   });
 }
 
@@ -140,8 +140,8 @@ void run(const Rotation& r) {
                        r.num_dims, " axes");
     }
   }
-  widen_norm(r.q, r.head_dim, constants.norms[0]);
-  widen_norm(r.k, r.head_dim, constants.norms[1]);
+  widen_norm(r, r.q, constants.norms[0]);
+  widen_norm(r, r.k, constants.norms[1]);
 
   const int64_t per_token = int64_t{r.q.num_heads + r.k.num_heads} * r.head_dim;
   const int64_t grain = std::max<int64_t>(1, kElementsPerThread / per_token);

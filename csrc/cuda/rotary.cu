@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 8) vector_kernel(const Plan plan, co
         float w[V];
         widen<T>(norms[from[v] + (is_q ? 0 : num_vectors)], w);
 #pragma unroll
-        for (int i = 0; i < V; ++i) x[v * V + i] *= factor * w[i];
+        for (int i = 0; i < V; ++i) x[v * V + i] *= factor * (r.norm_offset + w[i]);
       }
     }
     float y[2 * V];
@@ -224,7 +224,8 @@ __global__ void __launch_bounds__(kThreads) element_kernel(const __grid_constant
     for (int c = lane; c < r.head_dim; c += kWarp) x[c] = in(c), squares += x[c] * x[c];
     const float factor = rsqrtf(sum_over(kWarp, squares) / r.head_dim + r.eps);
     for (int c = lane; c < r.head_dim; c += kWarp) {
-      if (operand.norm) x[c] *= factor * load_float(operand.norm + c * operand.norm_stride, operand.norm_dtype);
+      if (operand.norm)
+        x[c] *= factor * (r.norm_offset + load_float(operand.norm + c * operand.norm_stride, operand.norm_dtype));
       if (c < r.offset || c >= r.offset + 2 * r.num_pairs) out(c) = operand.norm ? static_cast<T>(x[c]) : in(c);
     }
     __syncwarp();

@@ -146,7 +146,7 @@ def test_rotary(name, style):
     torch.testing.assert_close(*gradients)
     norm, qkv = torch.rand(rope.head_size) + 0.5, torch.cat([q, k, k], dim=1)
     expected = [rotary.reference(rope, positions, q, norm), rotary.reference(rope, positions, k), k.double()]
-    rope.rotate_qkv_(positions, qkv.flatten(1), 3, 2, q_norm=norm)
+    rope.rotate_qkv_(positions, qkv.flatten(1), 3, 2, q_norm=norm - 1, norm_offset=1.0)
     rotary.assert_rounded(qkv, torch.cat(expected, dim=1))
 
 

@@ -93,6 +93,24 @@ def test_each_size_at_which_a_gpu_shares_out_the_work_anew(device, name, heads):
         assert_rounded(k, expected[1])
 
 
+@pytest.mark.parametrize("name", ["plain", "interleaved partial", "odd"])
+def test_the_offset_of_a_norm_is_added_in_float32(device, name):
+    """1 + weight would be just 1 in bfloat16."""
+    rope = Rotary(**LAYOUTS[name], device=device)
+    positions, q, k = inputs(rope, device, torch.bfloat16)
+    weight = (torch.rand(rope.head_size) / 300).to(q)
+    expected = torch.cat([reference(rope, positions, q, 1 + weight.double()), reference(rope, positions, k)], dim=1)
+    qkv = torch.cat([q, k, k], dim=1)
+    rope.rotate_(positions, q, k, weight, norm_offset=1.0)
+    rope.rotate_qkv_(positions, qkv, 3, 2, weight, norm_offset=1)
+    assert_rounded(torch.cat([q, k], dim=1), expected)
+    assert_rounded(qkv[:, :5], expected)
+    with pytest.raises(ValueError, match="norm_offset must be finite, got nan"):
+        rope.rotate_(positions, q, k, weight, norm_offset=math.nan)
+    with pytest.raises(TypeError, match="norm_offset must be a number, got '1'"):
+        rope.rotate_(positions, q, k, weight, norm_offset="1")
+
+
 @pytest.mark.parametrize("batch", [1, 2, 3])
 @pytest.mark.parametrize("form", ["[dims, batch, n]", "[dims, 1, n]", "[batch, n]", "[1, n]", "[n]"])
 def test_batches_in_either_order(device, batch, form):

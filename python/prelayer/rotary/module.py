@@ -133,19 +133,23 @@ class Rotary(nn.Module):
         k_norm: Tensor | None = None,
         eps: float = 1e-6,
         *,
+        norm_offset: float = 0.0,
         heads_first: bool | None = None,
     ) -> None:
-        """In place, for inference. `q_norm` and `k_norm`, [head_dim], are weights of an RMSNorm that comes first."""
+        """In place, for inference. `q_norm` and `k_norm`, [head_dim], are weights of an RMSNorm that comes first.
+
+        It multiplies by `norm_offset + weight`, added in float32. Gemma's offset is 1.
+        """
         positions, layout = self._arguments(positions, q, k, heads_first)
         if torch.is_grad_enabled():
             _refuse_gradients(q=q, k=k, q_norm=q_norm, k_norm=k_norm)
         try:
             if k is not None and self._widths_differ(q, k):
-                self._rotate_apart_(positions, q, k, q_norm, k_norm, eps, layout)
+                self._rotate_apart_(positions, q, k, q_norm, k_norm, eps, norm_offset, layout)
             else:
-                _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps)
+                _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
-            _check_types(q_norm, k_norm, eps)
+            _check_types(q_norm, k_norm, eps, norm_offset)
             raise
 
     def rotate_qkv_(
@@ -158,6 +162,7 @@ class Rotary(nn.Module):
         k_norm: Tensor | None = None,
         eps: float = 1e-6,
         *,
+        norm_offset: float = 0.0,
         heads_first: bool | None = None,
     ) -> None:
         """`rotate_` on one tensor that holds the heads of q, then of k, then of v, which is left alone."""
@@ -165,9 +170,9 @@ class Rotary(nn.Module):
         if torch.is_grad_enabled():
             _refuse_gradients(qkv=qkv, q_norm=q_norm, k_norm=k_norm)
         try:
-            _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps)
+            _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
-            _check_types(q_norm, k_norm, eps, num_heads=num_heads, num_kv_heads=num_kv_heads)
+            _check_types(q_norm, k_norm, eps, norm_offset, num_heads=num_heads, num_kv_heads=num_kv_heads)
             raise
 
     def extra_repr(self) -> str:
@@ -202,6 +207,7 @@ class Rotary(nn.Module):
         q_norm: Tensor | None,
         k_norm: Tensor | None,
         eps: float,
+        norm_offset: float,
         layout: tuple[Any, ...],
     ) -> None:
         """Two launches. A refusal of either leaves both tensors as they were."""
@@ -209,8 +215,8 @@ class Rotary(nn.Module):
             raise ValueError(f"k is written to, so it cannot be an expanded view; got shape {list(k.shape)}")
         k_layout = self._arguments(positions, k, None, layout[-1])[1]
         rotated = k.clone()
-        _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps)
-        _apply_rope_(positions, q, None, *layout, q_norm, None, eps)
+        _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps, norm_offset)
+        _apply_rope_(positions, q, None, *layout, q_norm, None, eps, norm_offset)
         k.copy_(rotated)
 
     def _widths_differ(self, q: Tensor, k: Tensor | None) -> bool:
@@ -245,13 +251,14 @@ def _checked_device(device: Any) -> torch.device | None:
         raise ValueError(f"device must name a device, got {show(device)}") from error
 
 
-def _check_types(q_norm: Any, k_norm: Any, eps: Any, **counts: Any) -> None:
+def _check_types(q_norm: Any, k_norm: Any, eps: Any, norm_offset: Any, **counts: Any) -> None:
     """Names an argument that torch could not convert, which it reports as a RuntimeError."""
     for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
         if not isinstance(norm, Tensor | None):
             raise TypeError(f"{name} must be a tensor, got {show(norm)}") from None
-    if not isinstance(eps, numbers.Real):
-        raise TypeError(f"eps must be a number, got {show(eps)}") from None
+    for name, number in (("eps", eps), ("norm_offset", norm_offset)):
+        if not isinstance(number, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {show(number)}") from None
     for name, count in counts.items():
         bounded(name, count, 0)
 

@@ -77,12 +77,19 @@ def _in_place(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
+    norm_offset: float = 0.0,
 ) -> None:
-    _launch(positions, [_Operand(x, x, norm) for x, norm in zip(tensors, (q_norm, k_norm), strict=False)], layout, eps)
+    operands = [_Operand(x, x, norm) for x, norm in zip(tensors, (q_norm, k_norm), strict=False)]
+    _launch(positions, operands, layout, eps, norm_offset)
 
 
 def _launch(
-    positions: Tensor, operands: list[_Operand], layout: _Layout, eps: float = 0.0, transposed: bool = False
+    positions: Tensor,
+    operands: list[_Operand],
+    layout: _Layout,
+    eps: float = 0.0,
+    norm_offset: float = 0.0,
+    transposed: bool = False,
 ) -> None:
     operands = [operand for operand in operands if operand.source.numel()]
     if not operands:
@@ -107,6 +114,7 @@ def _launch(
             int(transposed),
             layout.scale,
             eps,
+            norm_offset,
             HEAD_DIM=layout.head_dim,
             NUM_PAIRS=num_pairs,
             OFFSET=layout.offset,

@@ -83,10 +83,10 @@ def _weights(
 def _normed(
     x: tl.tensor, norms: tl.tuple, channel: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    is_q, applies, factor, q_norm, k_norm = norms
+    is_q, applies, factor, offset, q_norm, k_norm = norms
     q_weights = _weights(q_norm, channel, live, DTYPE, ALIGNED)
     weights = tl.where(is_q[:, None], q_weights, _weights(k_norm, channel, live, DTYPE, ALIGNED))
-    return tl.where(applies[:, None], x * (factor[:, None] * weights), x)
+    return tl.where(applies[:, None], x * (factor[:, None] * (offset + weights)), x)
 
 
 @triton.jit
@@ -108,6 +108,7 @@ def rotary_kernel(
     at: tl.int64, at_axis: tl.int64, at_batch: tl.int64, at_token: tl.int64, at_type: tl.int64,
     frequencies: tl.int64, frequency_stride: tl.int64, axes: tl.int64, axes_row: tl.int64, axes_column: tl.int64,
     num_tokens: tl.int64, num_dims: tl.int64, transposed: tl.int64, scale: tl.float32, eps: tl.float32,
+    norm_offset: tl.float32,
     HEAD_DIM: tl.constexpr, NUM_PAIRS: tl.constexpr, OFFSET: tl.constexpr,
     READS_ADJACENT: tl.constexpr, WRITES_ADJACENT: tl.constexpr, TWO_ANGLES: tl.constexpr,
     NORM: tl.constexpr, COPIES_REST: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr,
@@ -158,7 +159,8 @@ def rotary_kernel(
             squares = tl.sum(first * first + second * second, 1)
         factor = tl.rsqrt(squares / HEAD_DIM + eps)
         applies = tl.where(is_q, q_norm, k_norm) != 0
-        norms = is_q, applies, factor, (q_norm, q_norm_stride, q_norm_type), (k_norm, k_norm_stride, k_norm_type)
+        q_weights, k_weights = (q_norm, q_norm_stride, q_norm_type), (k_norm, k_norm_stride, k_norm_type)
+        norms = is_q, applies, factor, norm_offset, q_weights, k_weights
         first = _normed(first, norms, first_channel, is_pair, DTYPE, ALIGNED)
         second = _normed(second, norms, second_channel, is_pair, DTYPE, ALIGNED)
         if COPIES_REST:

@@ -59,7 +59,7 @@ def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, A
 
     @classes.outside_compiler
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        token = CALL.set(call := kwargs.pop("prelayer_call", None) or _planned(self))
+        token = CALL.set(call := kwargs.pop("prelayer_call", None) or _planned(self, *args, *kwargs.values()))
         try:
             output = twin(self, *args, **kwargs)
         finally:
@@ -89,14 +89,21 @@ def eps_name(norm: nn.Module) -> str:
     return "variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"
 
 
-def _planned(attention: nn.Module) -> Call:
+def _planned(attention: nn.Module, *arguments: Any) -> Call:
     """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
     children: dict[str, Any] = attention._modules
     for flow in () if torch.is_grad_enabled() else vars(attention).get(FLOW, ()):
         # A checkpoint's first pass has no gradients, and must round as its second does.
-        if not (flow.norms and attention.training) and all(_is_plain(children.get(name)) for name in flow.sources):
+        if flow.norms and (attention.training or not _have_tables(arguments)):
+            continue
+        if all(_is_plain(children.get(name)) for name in flow.sources):
             return Call(flow, tuple(children[name] for name in flow.norms))
     return Call(None)
+
+
+def _have_tables(arguments: tuple[Any, ...]) -> bool:
+    """Some models hand none to their layers without positions."""
+    return any(type(given) is tuple and given and noted(given[0])[0] for given in arguments)
 
 
 def _is_plain(child: Any) -> bool:

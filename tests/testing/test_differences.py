@@ -79,6 +79,10 @@ def ignores_padding(input_ids, attention_mask, image_grid_thw):
     return position_ids(QWEN, input_ids, image_grid_thw=image_grid_thw)[0]
 
 
+def crashes_on_long_prompts(input_ids, image_grid_thw):
+    return position_ids(QWEN, input_ids, image_grid_thw=image_grid_thw)[0] * (1 // (input_ids.size(1) < 12))
+
+
 def swaps_axes(input_ids, image_grid_thw):
     return position_ids(QWEN, input_ids, image_grid_thw=image_grid_thw)[0][[0, 2, 1]]
 
@@ -91,7 +95,7 @@ def swaps_axes(input_ids, image_grid_thw):
         (functools.partial(rope_index, fault="delta"), "the delta is -1, expected 0\n  prompt    1 text"),
         (ignores_padding, "token 0 of row.*\n.*padded on the left"),
         (swaps_axes, r"token 2 is at \d on axis 1 \(height\)"),
-        (lambda input_ids, image_grid_thw: 1 / 0, "raised ZeroDivisionError"),
+        (crashes_on_long_prompts, "raised ZeroDivisionError"),
         (lambda input_ids, image_grid_thw: input_ids, r"shape \[1, 1\], expected \[3, 1, 1\]"),
         (lambda input_ids, image_grid_thw: None, "returned None"),
     ],
@@ -99,6 +103,36 @@ def swaps_axes(input_ids, image_grid_thw):
 def test_the_pytest_helper_says_what_is_wrong(function, words):
     with pytest.raises(AssertionError, match=words):
         assert_same_positions(function, QWEN)
+
+
+def one_prompt(processor, input_ids, image_grid_thw=None, video_grid_thw=None, attention_mask=None, fault=None):
+    """As verl's are: no batch axis, the ids from a processor, and padding at 1."""
+    image, video = (processor.tokenizer.convert_tokens_to_ids(f"<|{kind}_pad|>") for kind in ("image", "video"))
+    assert (image, processor.image_processor.merge_size) == (processor.image_token_id, 2)
+    real = attention_mask.bool() | (fault == "padding")
+    types = (input_ids[real] == image) + 2 * (input_ids[real] == video)
+    positions = torch.ones(3, len(input_ids), dtype=torch.int64)
+    positions[:, real] = rope_index(QWEN, types[None], None, image_grid_thw, video_grid_thw, None, fault)[0][:, 0]
+    return positions
+
+
+def test_a_function_of_a_processor_and_one_prompt():
+    assert find_difference(one_prompt, QWEN, num_prompts=40) is None
+    found = find_difference(functools.partial(one_prompt, fault="5.12.1"), QWEN, num_prompts=20)
+    assert (found.prompt, found.expected, found.got) == ("(2, 1, 1) video", [0, 1, 3, 4], [0, 1, 3, 2])
+    assert "padded on the left" in find_difference(functools.partial(one_prompt, fault="padding"), QWEN).prompt
+
+
+@pytest.mark.parametrize(
+    "function, words",
+    [
+        (lambda input_ids, image_grid_thw: 1 / 0, "ZeroDivisionError"),
+        (lambda processor, input_ids, image_grid_thw: processor.tokenizer.convert_tokens_to_ids("<img>"), "'<img>'"),
+    ],
+)
+def test_a_function_that_never_answers_shows_no_difference(function, words):
+    with pytest.raises(TypeError, match=f"cannot be checked.*{words}.*wrap it"):
+        find_difference(function, QWEN)
 
 
 class Model:

@@ -10,13 +10,15 @@ from torch import Tensor
 from prelayer._checks import bounded, show, whole
 from prelayer.ops import backend
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
+from prelayer.positions.find import find_media
 from prelayer.positions.inputs.arrays import token_table
 from prelayer.positions.inputs.packing import find_prompts
-from prelayer.positions.inputs.processor import GRID_KEYS, Source
+from prelayer.positions.inputs.processor import GRID_KEYS
+from prelayer.positions.inputs.ragged import is_ragged, padded
 from prelayer.positions.items import Item, Prompt, Scale
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media, checked_grid, checked_seconds, measured
-from prelayer.positions.rules import rule_of
+from prelayer.positions.rules import num_text_rows, rule_of
 from prelayer.positions.rules.base import Rule
 from prelayer.positions.rules.grid import Grid
 from prelayer.positions.spans import Spans, from_word
@@ -43,7 +45,7 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
             f"{max(len(ids), len(prompts))}; position_ids takes a batch"
         )
     prompts = prompts or [(0, 0, [])]
-    model, (items,) = _read(config, ids, prompts, processor_outputs)
+    model, (items,) = _read(config, ids, prompts, processor_outputs, strict=True)
     return Layout._built(*_placer(model), prompts[0][1], items)
 
 
@@ -92,6 +94,7 @@ def position_ids(
     *,
     cu_seqlens: Any = None,
     index_row: bool = False,
+    strict: bool = True,
     **processor_outputs: Any,
 ) -> tuple[Tensor, Tensor]:
     """Positions [dims, B, L] and deltas [B, 1] of a batch, on the device of `input_ids`, like `get_rope_index`.
@@ -101,16 +104,24 @@ def position_ids(
         cu_seqlens: The boundaries of packed prompts, counted in real tokens: [0, 10, 13]. Without it, a
             collator's `cu_seq_lens_q`, `seq_idx` or restarting `position_ids` mark them.
         index_row: Put each token's index in its prompt before the other axes, giving [1 + dims, B, L].
+        strict: False takes what rollouts contain: sampled placeholders, which are text; grids whose tokens were cut
+            away; rows of different lengths, which are padded on the right; and grids in a list for each row.
     """
-    if not isinstance(index_row, bool):
-        raise TypeError(f"index_row must be True or False, got {show(index_row)}")
+    for name, flag in (("index_row", index_row), ("strict", strict)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {show(flag)}")
+    device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
+    if not strict and is_ragged(input_ids):
+        processor_outputs = padded({**processor_outputs, "input_ids": input_ids, "attention_mask": attention_mask})
+        input_ids, attention_mask = processor_outputs["input_ids"], processor_outputs["attention_mask"]
     ids = token_table("input_ids", input_ids)
     prompts = find_prompts(ids, attention_mask, cu_seqlens, processor_outputs)
-    model, found = _read(config, ids, prompts, processor_outputs)
+    model, found = _read(config, ids, prompts, processor_outputs, strict)
     rule, scale = _placer(model)
+    if model is None and index_row:
+        scale = scale._replace(num_dims=num_text_rows(config))
     spans = [rule.lay_out(scale, count, items) for (_, count, _), items in zip(prompts, found, strict=True)]
 
-    device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
     on_gpu = device.type == "cuda" and backend.CHOICE.name is not None
     fill = fill_on_device if on_gpu else fill_on_host
     fractional, (rows, length) = rule.fractional, ids.shape
@@ -142,15 +153,13 @@ def _placer(model: Rule | None) -> tuple[type[Rule], Scale]:
 
 
 def _read(
-    config: Any, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]
+    config: Any, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any], strict: bool
 ) -> tuple[Rule | None, list[list[Item]]]:
     has_media = any(outputs.get(name) is not None for name in GRID_KEYS)
     model = rule_of(config, has_media, outputs.get("downsample_mode"))
     if model is None:
         return None, [[] for _ in prompts]
-    found = model.find_all(source := Source(model, ids, outputs), prompts)
-    source.finish()
-    return model, found
+    return model, find_media(model, ids, prompts, outputs, strict)
 
 
 def _check_fit(model: Rule, item: Item, num_tokens: int, num_rows: Any) -> None:

@@ -42,9 +42,9 @@ class Writer:
         self.has_sound = False
         self.rows: list[list[tuple[int, str]]] = []  # (id, kind) of each token
 
-    def inputs(self, pad_left: bool = False) -> dict[str, Any]:
-        """Tensors, under the argument names of `get_rope_index`."""
-        length = max(map(len, self.rows))
+    def inputs(self, pad_left: bool = False, length: int = 0) -> dict[str, Any]:
+        """Tensors, under the argument names of `get_rope_index`. Rows have at least `length` columns."""
+        length = max(length, *map(len, self.rows))
 
         def padded(rows: list[list[int]], value: int) -> torch.Tensor:
             pads = [[value] * (length - len(row)) for row in rows]

@@ -52,7 +52,8 @@ def find_difference(
 
     Args:
         function: Takes arguments of `get_rope_index` by name, and returns positions [dims, B, L], alone or with
-            deltas. A method needs no instance. "module:function" names one.
+            deltas; or takes one unbatched prompt, and returns [dims, L]. A method needs no instance.
+            "module:function" names one.
         config: By default that of a method's model or class, and else Qwen2.5-VL's defaults.
     """
     return search(Subject(function, config), num_prompts, seed)
@@ -91,7 +92,11 @@ def _shrink(subject: Subject, case: Case, difference: Difference) -> Difference:
 
 
 def _compare(subject: Subject, case: Case) -> Difference | None:
-    inputs = subject.model.made_up(case.rows).inputs(case.pad_left)
+    found = (_compare_call(subject, case, inputs, row) for row, inputs in enumerate(subject.calls(case)))
+    return next(filter(None, found), None)
+
+
+def _compare_call(subject: Subject, case: Case, inputs: dict[str, Any], first_row: int) -> Difference | None:
     expected, deltas = position_ids(subject.fields, **inputs)
 
     def differs(problem: str, *where: Any) -> Difference:
@@ -119,7 +124,7 @@ def _compare(subject: Subject, case: Case) -> Difference | None:
 
     for row, real in enumerate(inputs["attention_mask"].bool()):
         ours, theirs = expected[:, row, real], got[:, row, real]
-        place = f" of row {row}" if len(case.rows) > 1 else ""
+        place = f" of row {first_row + row}" if len(case.rows) > 1 else ""
         if wrong := (ours.double() != theirs.double()).T.nonzero().tolist():
             token, axis = wrong[0]
             values = ours[axis].tolist(), theirs[axis].tolist()

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import runpy
 import sys
 from collections.abc import Callable, Mapping
@@ -13,10 +14,11 @@ import torch
 
 from prelayer._checks import show
 from prelayer.config.reader import read_config
-from prelayer.models.fields import HFConfig, plain_copy
-from prelayer.positions.inputs.config import SECTION_OF, MediaConfig
 from prelayer.positions.inputs.processor import IMAGE_GRID_KEYS, SECONDS_NAMES, VIDEO_GRID_KEYS
+from prelayer.positions.made_up import Part
 from prelayer.positions.rules import rule_of, with_token_ids
+from prelayer.testing.cases import Case
+from prelayer.testing.stand_ins import config_of, processor_of
 
 DEFAULT_MODEL_TYPE = "qwen2_5_vl"
 _NEEDS = {
@@ -25,9 +27,8 @@ _NEEDS = {
     "audio": ("audio_seqlens",),
     "target": ("image_grid_thw",),
 }
-_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", "use_audio_in_video", "images_per_sample"}.union(
-    SECONDS_NAMES, *_NEEDS.values()
-)
+_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids")
+_INPUTS = {*_BY_TOKEN, "use_audio_in_video", "images_per_sample"}.union(SECONDS_NAMES, *_NEEDS.values())
 
 
 class Subject:
@@ -53,7 +54,7 @@ class Subject:
             )
         self.model = model
 
-        settings = _with_defaults(model)
+        settings = config_of(model)
         self._fixed: dict[str, Any] = {}
         for name, parameter in named.items():
             if name == "self":
@@ -61,6 +62,8 @@ class Subject:
                 vars(instance).update(config=settings, spatial_merge_size=model.merge)
             elif name == "config":
                 self._fixed[name] = settings
+            elif name == "processor" and parameter.default in (parameter.empty, None):
+                self._fixed[name] = processor_of(model)
             elif name in _INPUTS:
                 if parameter.default is parameter.empty:
                     self._fixed[name] = None
@@ -80,6 +83,39 @@ class Subject:
         self.kinds = [kind for kind in model.kinds if self.takes(*_NEEDS[kind])]
         if not self.kinds:
             raise TypeError(f"the function takes no grid, such as image_grid_thw, but only ({', '.join(named)})")
+        self.is_batched = True
+        self._find_batching()
+
+    def _find_batching(self) -> None:
+        """Only a call tells whether it wants [batch, n] or [n]. One that fails every way is not being called right."""
+        cases = [Case(((part,),)) for part in (Part(self.kinds[0], grid=(1, 2, 3)), Part("text", 3))]
+        errors: list[Exception] = []
+        answers: list[bool] = []
+        for case, self.is_batched in itertools.product(cases, (True, False)):
+            (inputs,) = self.calls(case)
+            try:
+                result = self(inputs)
+            except Exception as error:
+                errors.append(error)
+                continue
+            answers.append(self.is_batched)
+            positions = result[0] if isinstance(result, tuple) and result else result
+            if getattr(positions, "shape", ())[1:] == inputs["input_ids"].shape:
+                return
+        if not answers:
+            raise TypeError(
+                f"the function cannot be checked: it fails on every plain prompt of {self.model.model_type}, batched "
+                f"or not, first with {type(errors[0]).__name__}: {errors[0]}. Give its model's config, or wrap it in a "
+                "function that supplies what it needs"
+            ) from errors[0]
+        self.is_batched = any(answers)
+
+    def calls(self, case: Case) -> list[dict[str, Any]]:
+        """The inputs of each call that a case takes: one for the batch, or one for each of its padded rows."""
+        inputs = self.model.made_up(case.rows).inputs(case.pad_left)
+        if self.is_batched:
+            return [inputs]
+        return [self.model.made_up([row]).inputs(case.pad_left, inputs["input_ids"].size(1)) for row in case.rows]
 
     def takes(self, *names: str) -> bool:
         return self._takes_all or not self._named.isdisjoint(names)
@@ -99,17 +135,16 @@ class Subject:
         if seconds and wanted:
             given[wanted] = given.pop(seconds)
         arguments = self._fixed | {name: value for name, value in given.items() if self.takes(name)}
-        return self._function(*[arguments.pop(name) for name in self._positional], **arguments)
+        if not self.is_batched:
+            arguments |= {name: arguments[name][0] for name in _BY_TOKEN if arguments.get(name) is not None}
+        result = self._function(*[arguments.pop(name) for name in self._positional], **arguments)
+        return result if self.is_batched else _batched(result)
 
 
-def _with_defaults(model: MediaConfig) -> HFConfig:
-    fields = plain_copy(model.fields)
-    for name in model.family.defaults:
-        section = fields
-        if name in SECTION_OF:
-            section = fields[SECTION_OF[name]] = fields.get(SECTION_OF[name]) or {}
-        section[name] = model.token_id(name) if name.endswith("_id") else model.get(name)
-    return HFConfig(fields)
+def _batched(result: Any) -> Any:
+    if isinstance(result, tuple) and len(result) == 2:
+        return _batched(result[0]), result[1]
+    return result[:, None] if getattr(result, "ndim", 0) == 2 else result
 
 
 def _imported(name: str) -> tuple[Any, type | None]:

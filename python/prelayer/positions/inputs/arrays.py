@@ -9,13 +9,20 @@ from torch import Tensor
 
 from prelayer._checks import INT32_MAX, raise_if_out_of_memory, show
 
+_RAGGED = "position_ids pads ragged rows if given strict=False"
+
 
 def token_table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     """[n] or [batch, n] whole numbers as contiguous int64 [batch, n] on the CPU, of the shape of `like`."""
     if value is None and name == "input_ids":
         raise TypeError("input_ids is None; place_media gives the positions of a prompt that has no token ids")
     table = value if isinstance(value, Tensor) else _tensor_of(name, value)
-    if table.is_meta or table.layout != torch.strided or table.is_nested or table.is_complex():
+    if table.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, got a jagged one. {_RAGGED}, or packs them if given values() as "
+            "input_ids and offsets() as cu_seqlens"
+        )
+    if table.is_meta or table.layout != torch.strided or table.is_complex():
         raise TypeError(f"{name} must be a dense tensor of integers, got {table.dtype} on '{table.device}'")
     shape = table.shape
     if len(shape) not in (1, 2) or shape[-1] > INT32_MAX:
@@ -51,12 +58,13 @@ def _tensor_of(name: str, value: Any) -> Tensor:
         return torch.as_tensor(value.copy() if hasattr(value, "copy") else value, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise_if_out_of_memory(error)
-        raise TypeError(f"{name} must hold integers, in rows padded to one length, got {show(value)}") from error
+        problem = f"{name} must hold integers, in rows padded to one length, got {show(value)}"
+        raise TypeError(f"{problem}. {_RAGGED}" if isinstance(value, list | tuple) else problem) from error
 
 
 def plain(name: str, value: Any) -> Any:
     """A small tensor or array as Python lists and numbers; anything else as it is."""
-    if isinstance(value, Tensor) and (value.is_meta or value.layout != torch.strided):
+    if isinstance(value, Tensor) and (value.is_meta or value.is_nested or value.layout != torch.strided):
         raise TypeError(f"{name} must be a dense tensor with data, got {value.layout} on '{value.device}'")
     return value.tolist() if hasattr(value, "tolist") else value
 

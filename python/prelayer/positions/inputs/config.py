@@ -21,6 +21,7 @@ class MediaConfig:
     grid_names = ("image_grid_thw", "video_grid_thw")  # the processor's, for images and videos
     has_audio = has_targets = False
     has_token_types = True  # its processor gives mm_token_type_ids
+    inner_markers = 0  # tokens around a grid that may have its token id
 
     @property
     def kinds(self) -> list[str]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import bounded, show
-from prelayer.positions.inputs.arrays import entries, token_table
+from prelayer.positions.inputs.arrays import entries, plain, token_table
 from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.items import Item, Pieces
 from prelayer.positions.media import checked_grid, checked_seconds, measured
@@ -19,6 +19,7 @@ IMAGE_GRID_KEYS = ("image_grid_thw", "target_sizes", "image_grid_hw")
 VIDEO_GRID_KEYS = ("video_grid_thw", "target_sizes_videos")
 GRID_KEYS = IMAGE_GRID_KEYS + VIDEO_GRID_KEYS
 SECONDS_NAMES = ("second_per_grid_ts", "second_per_grids", "video_second_per_grid")
+AUDIO_LENGTH_NAMES = ("audio_seqlens", "audio_feature_lengths")
 
 
 class Source:
@@ -37,6 +38,7 @@ class Source:
             "audio": _audio_lengths(outputs) if model.has_audio else [],
         }
         self.taken = {"image": 0, "video": 0, "audio": 0}
+        self.rows: dict[str, list[int]] = {}  # the row of each entry, for the kinds that were given row by row
         self._seconds = self._read_seconds() if model.family.video == "timed" and self.given["video"] else None
 
     def id_runs(self, pieces: Pieces, **fields: str) -> list[Run]:
@@ -57,6 +59,33 @@ class Source:
             runs = sorted(runs + self.id_runs(pieces, audio="audio_token_id"), key=lambda run: run[1])
         return runs
 
+    def padding_runs(self, pieces: Pieces) -> list[Run]:
+        """A collator may leave the token types at 0 under the mask."""
+        runs = [] if self._types is None else _host.find_runs(self._types.data_ptr(), pieces, list(TOKEN_KINDS))
+        typed = [(TOKEN_KINDS[value], offset, length) for value, offset, length in runs]
+        kinds = {kind for kind, _, _ in typed}
+        return typed + [run for run in self._runs_from_ids(pieces, required=False) if run[0] not in kinds]
+
+    def entry(self, kind: str, number: int) -> tuple[Any, Any]:
+        """All that was given for an item."""
+        return plain(kind, self.given[kind][number]), self._seconds[number] if kind == "video" and self._seconds else 1
+
+    def measured(self, kind: str) -> list[Item | None]:
+        """Every item of this kind, at offset 0. None for an entry of zeros, which stands for no item."""
+        given = enumerate(self.given[kind])
+        return [None if _is_zeros(plain(kind, entry)) else self._measure(kind, number, 0) for number, entry in given]
+
+    def sizes(self, kind: str) -> list[int]:
+        return [item.length if item else 0 for item in self.measured(kind)]
+
+    def keep(self, kind: str, numbers: list[int]) -> None:
+        """Forgets the other entries of this kind."""
+        self.given[kind] = [self.given[kind][number] for number in numbers]
+        if kind in self.rows:
+            self.rows[kind] = [self.rows[kind][number] for number in numbers]
+        if kind == "video" and self._seconds:
+            self._seconds = [self._seconds[number] for number in numbers]
+
     def left(self, kind: str) -> int:
         return len(self.given[kind]) - self.taken[kind]
 
@@ -68,6 +97,9 @@ class Source:
                 f"{kind} {number} has {length} tokens at offset {offset}, but {self.names[kind]} has {number} entries"
             )
         self.taken[kind] += 1
+        return self._measure(kind, number, offset)
+
+    def _measure(self, kind: str, number: int, offset: int) -> Item:
         given = self.given[kind][number]
         if kind == "audio":
             count = self.model.audio_tokens(bounded(f"the length of audio {number}", given, 1))
@@ -100,10 +132,10 @@ class Source:
                 found = f"0: its tokens account for {number} of {len(self.given[kind])} entries"
                 raise self.mismatch(kind, number, self.take(kind, 0, 0).length, None, found)
 
-    def _runs_from_ids(self, pieces: Pieces) -> list[Run]:
+    def _runs_from_ids(self, pieces: Pieces, required: bool = True) -> list[Run]:
         fields = {"image": "image_token_id", "video": "video_token_id"}
         for kind, field in fields.items():
-            if self.given[kind] and self.model.family.video and self.model.token_id(field) is None:
+            if required and self.given[kind] and self.model.family.video and self.model.token_id(field) is None:
                 raise ValueError(f"config has no {field}, so {kind}s can only be found from mm_token_type_ids")
         if self.model.has_audio:
             fields["audio"] = "audio_token_id"
@@ -131,8 +163,13 @@ class Source:
         return seconds
 
 
+def _is_zeros(entry: Any) -> bool:
+    values = entry if isinstance(entry, list | tuple) and entry else [entry]
+    return all(type(value) is int and value == 0 for value in values)
+
+
 def _audio_lengths(outputs: Mapping[str, Any]) -> list[Any]:
-    for name in ("audio_seqlens", "audio_feature_lengths"):
+    for name in AUDIO_LENGTH_NAMES:
         if outputs.get(name) is not None:
             return entries(name, outputs[name])
     mask = outputs.get("feature_attention_mask")

@@ -48,6 +48,15 @@ def rule_of(config: Any, has_media: bool, downsample_mode: Any = None, *, plain:
     return None
 
 
+def num_text_rows(config: Any) -> int:
+    """The axes of a model with 1-D positions. The text part of an M-RoPE model still takes a row for each of its."""
+    fields = read_config(config)
+    if not is_text_part(fields):
+        return 1
+    rule = _FAMILIES.get(name := model_type_of(fields)) or _FAMILIES[name.removesuffix("_text")]
+    return family.RULES[rule.rule][0] or len(Rope(fields).sections or [0])
+
+
 def with_token_ids(fields: Fields) -> Fields:
     """A made-up prompt needs ids that some configs have no default for."""
     if (known := _FAMILIES.get(str(fields.get("model_type")))) is None:

@@ -23,9 +23,10 @@ class Rule(MediaConfig):
     fractional = False
     shifts = True  # text put before a prompt only moves every axis
     needs_tokens = True  # offsets and grids are not enough
+    counts_tokens = True  # a grid has as many placeholders as tokens, so counts tell which grids have none
     delta: int | None = None  # None: text resumes after the largest value
     # For made-up prompts.
-    mixes_parts, has_slices, inner_markers = True, False, 0
+    mixes_parts, has_slices = True, False
     ids_without_default: tuple[str, ...] = ()
 
     def __init__(self, model_type: str, family: Family, config: Fields, downsample_mode: Any = None) -> None:

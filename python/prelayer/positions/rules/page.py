@@ -9,7 +9,7 @@ from prelayer.positions.rules.grid import Grid
 class Page(Grid):
     axis_names = ("row", "column")
     grid_names = ("image_grid_hw", "video_grid_thw")
-    has_token_types = mixes_parts = False
+    has_token_types = mixes_parts = counts_tokens = False
     merge = 1
 
     def find(self, source: Source, prompt: Prompt) -> list[Item]:

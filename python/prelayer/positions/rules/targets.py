@@ -14,7 +14,7 @@ from prelayer.positions.rules.grid import Grid
 
 class Targets(Rule):
     delta = 0  # as transformers gives it
-    has_targets, has_token_types = True, False
+    has_targets, has_token_types, counts_tokens = True, False, False
     merge = 1
 
     def find_all(self, source: Source, prompts: list[Prompt]) -> list[list[Item]]:

@@ -1,8 +1,8 @@
-"""A random model of Qwen2.5-VL-3B's shapes, end to end: patched beside transformers' own. On a CPU it is tiny.
+"""A random model of Qwen3-VL-4B's shapes, end to end: patched beside transformers' own. On a CPU it is tiny.
 
 Both share their weights. Prefill is one prompt with an image, vision tower included; decode is one token after it; a
 training step is forward, backward and SGD on that prompt, with the tower frozen. "compiled" compiles the decoder
-layer, once for all layers.
+layer, once for all layers. "no cuDNN" is eager with torch's flash kernel, which costs the host less.
 
 PRELAYER_BENCH_MODELS picks parts by pattern, such as "eager/*" or "compiled/decode,compiled/prefill".
 """
@@ -13,7 +13,6 @@ import functools
 import os
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,27 +21,28 @@ import transformers
 from prelayer.integrations.transformers import patch
 from torch import Tensor
 
-from benchmarks.timing import Figure, race
+from benchmarks.timing import Figure, slow_race
 
 Step = Callable[[], Tensor]
 
 
 def build(device: torch.device, exact: bool = False) -> tuple[Any, dict[str, Tensor]]:
-    """The model, and a prompt with a 448 x 448 image (112 x 112 on a CPU). `exact` makes it shallow and float32."""
-    text = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
-    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    """The model, and a prompt with a 512 x 512 image (128 x 128 on a CPU). `exact` makes it shallow and float32."""
+    text = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
     num_tokens, side, dtype = 1024, 32, torch.bfloat16
     if device.type != "cuda":
         text = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 10}
+        text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
         vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
         num_tokens, side, dtype = 64, 8, torch.float32
     if exact:
         text["num_hidden_layers"], vision["depth"], dtype = 2, 2, torch.float32
-    heads = {"num_attention_heads": text["hidden_size"] // 128, "num_key_value_heads": 2}
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config={**text, **heads, "rope_parameters": rope, "bos_token_id": None, "eos_token_id": None},
-        vision_config={**vision, "out_hidden_size": text["hidden_size"], "tokens_per_second": 2},
+    levels = [5, 11, 17] if vision["depth"] > 2 else [0]
+    config = transformers.Qwen3VLConfig(
+        text_config={**text, "head_dim": 128},
+        vision_config={**vision, "out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": levels},
         image_token_id=0,
         video_token_id=1,
         tie_word_embeddings=True,
@@ -54,7 +54,7 @@ def build(device: torch.device, exact: bool = False) -> tuple[Any, dict[str, Ten
         inputs = {
             "input_ids": ids,
             "mm_token_type_ids": (ids == config.image_token_id).long(),
-            "pixel_values": torch.randn(side * side, 3 * 2 * 14 * 14, dtype=dtype),
+            "pixel_values": torch.randn(side * side, 3 * 2 * 16 * 16, dtype=dtype),
             "image_grid_thw": torch.tensor([[1, side, side]]),
         }
     model.model.visual.requires_grad_(False)
@@ -125,15 +125,13 @@ def twin(model: Any) -> Any:
 
 def contenders(model: Any, inputs: dict[str, Tensor], mode: str, work: Callable[..., Step]) -> dict[str, Step]:
     compile_layers = compile_regions if mode == "compiled" else lambda model: None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "transformers .* places some videos")  # the prompt has none
-        models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
+    models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
     return {name: work(model, inputs, compile_layers) for name, model in models.items()}
 
 
 def require_close(name: str, steps: dict[str, Step], limit: float) -> float:
-    ours, theirs = (step().float() for step in steps.values())
-    if not (error := float((ours - theirs).norm() / theirs.norm())) < limit:
+    ours, *others = (step().float() for step in steps.values())
+    if not (error := max(float((ours - theirs).norm() / theirs.norm()) for theirs in others)) < limit:
         raise RuntimeError(f"the patched model's {name} is off by {error:.1e}, so its time would mean nothing")
     return error
 
@@ -149,21 +147,25 @@ def run(device: torch.device) -> Iterator[Figure]:
     patterns = os.environ.get("PRELAYER_BENCH_MODELS", "*").split(",")
     parts = [
         (mode, work)
-        for mode in ("eager", "compiled")
-        for work in (decode, prefill, training)
+        for mode in ("eager", "no cuDNN", "compiled")
+        for work in ((decode,) if mode == "no cuDNN" else (decode, prefill, training))
         if any(fnmatch.fnmatch(f"{mode}/{work.__name__}", pattern) for pattern in patterns)
     ]
     if not parts:
-        raise ValueError(f"PRELAYER_BENCH_MODELS must match (eager|compiled)/(decode|prefill|training), got {patterns}")
+        raise ValueError(
+            f"PRELAYER_BENCH_MODELS must match (eager|no cuDNN|compiled)/(decode|prefill|training), got {patterns}"
+        )
     started = time.perf_counter()
     check_in_float32(device)
     model, inputs = build(device)
     for mode, work in parts:
         torch._dynamo.reset()
+        torch.backends.cuda.enable_cudnn_sdp(mode != "no cuDNN")
         steps = contenders(model, inputs, mode, work)
         error = require_close(f"{mode} {work.__name__}", steps, 0.15 if device.type == "cuda" else 1e-4)
-        figures = list(race(f"model, {work.__name__}", mode, steps, device.type == "cuda"))
-        times = ", ".join(f"{f.contender} {f.median:.0f} us (spread {f.spread:.0f})" for f in figures)
+        figures = list(slow_race(f"model, {work.__name__}", mode, steps, device.type == "cuda"))
+        times = ", ".join(f"{f.contender} {f.median:.2f} ms (spread {f.spread:.2f})" for f in figures)
         elapsed = time.perf_counter() - started
         print(f"[{elapsed:.0f} s] {mode}/{work.__name__}: {times}, apart by {error:.1e}", file=sys.stderr, flush=True)
+        torch.backends.cuda.enable_cudnn_sdp(True)
         yield from figures

@@ -83,3 +83,20 @@ def triton_op(name: str) -> Callable[..., object]:
 def require_equal(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
     if not torch.equal(got, expected):
         raise RuntimeError(f"{name} computes something else, so its time would mean nothing")
+
+
+def slow_race(work: str, mode: str, contenders: dict[str, Call], cuda: bool, seconds: float = 2.5) -> Iterator[Figure]:
+    """For warm calls of many milliseconds: rounds of one call each, at least 3 and for at least `seconds`."""
+    wait = torch.cuda.synchronize if cuda else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    wait()
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or any(len(taken) < 3 for taken in times.values()):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            call()
+            wait()
+            times[name].append((time.perf_counter() - start) * 1e3)
+    for name, taken in times.items():
+        low, median, high = statistics.quantiles(taken, n=4)
+        yield Figure(work, mode, name, median, high - low, "ms")

@@ -73,9 +73,9 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS))
 
 
-def version_of(tensor: Tensor) -> int | None:
-    """Counts the writes to a tensor. One made in inference mode has no count."""
-    return None if tensor.is_inference() else tensor._version
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes to a tensor that was not made in inference mode."""
+    return tensor._version
 
 
 def schema_arguments(op: Any) -> list[Any]:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
+RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 # From this release on, models hand their keys and values to `cache.update`, and the cache has the layout read here.
 PAGER_SINCE = (5, 27)
-HAS_PAGER = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) >= PAGER_SINCE
+HAS_PAGER = RELEASE >= PAGER_SINCE
 ADD_DEEPSTACK = "_deepstack_process"  # the decoder's method that adds one level of features
 SAFETY_MARGIN = 0.05  # the share of the cache that the scheduler keeps from new requests
 

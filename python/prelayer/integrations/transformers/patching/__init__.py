@@ -1,6 +1,5 @@
 """Checks that a model can be patched, and then changes all of it or nothing."""
 
-import re
 import warnings
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from prelayer._checks import bounded
 from prelayer.config.reader import read_config
+from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.patching import angles, classes, flow, media, rotation
 from prelayer.integrations.transformers.patching.plan import Plan
 from prelayer.models.rotary_spec import MAX_LENGTH
@@ -74,11 +74,11 @@ def is_patched(model: nn.Module) -> bool:
 
 
 def _check_version() -> None:
-    release = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
-    if not _OLDEST <= release <= _NEWEST:
+    if not _OLDEST <= internals.RELEASE <= _NEWEST:
         raise RuntimeError(
-            "patch supports transformers {}.{} to {}.{}, ".format(*_OLDEST, *_NEWEST)
-            + f"but {transformers.__version__} is installed"
+            "patch supports transformers {}.{} to {}.{}, but {}.{} is installed".format(
+                *_OLDEST, *_NEWEST, *internals.RELEASE
+            )
         )
 
 

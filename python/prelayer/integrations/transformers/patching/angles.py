@@ -39,8 +39,12 @@ class Angles:
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what the layers of this call work out once
 
 
-def note(table: Tensor, angles: Angles, part: str) -> None:
+def with_note(table: Tensor, angles: Angles, part: str) -> Tensor:
+    if table.is_inference():  # which keeps no count of writes
+        with torch.inference_mode(False):
+            table = table.clone()
     vars(table)[_NOTE] = angles, part, version_of(table)
+    return table
 
 
 def noted(table: Any) -> tuple[Angles | None, str | None]:
@@ -61,33 +65,35 @@ def overrides(base: Any) -> dict[str, Any]:
             with torch.inference_mode(False):
                 source.to(x.device)
         output = own(source, x, *args, **kwargs)
-        _note_all(measured, source, [output] if isinstance(output, Tensor) else output, *args, **kwargs)
-        return output
+        tables = [output] if isinstance(output, Tensor) else output
+        if (found := _angles(measured, source, tables[0], *args, **kwargs)) is None:
+            return output
+        tables = [with_note(table, found[0], part) for table, part in zip(tables, found[1], strict=True)]
+        return tables[0] if isinstance(output, Tensor) else tuple(tables)
 
     return {"forward": forward}
 
 
-def _note_all(
-    measured: Measured, source: nn.Module, tables: Any, position_ids: Any = None, layer_type: str | None = None
-) -> None:
-    columns, first = measured.columns.get(layer_type), tables[0]
-    inv_freq = getattr(source, field(layer_type, "inv_freq"), None)
-    if columns is None or type(first) is not Tensor or first.requires_grad or not isinstance(inv_freq, Tensor):
-        return
+def _angles(
+    measured: Measured, source: nn.Module, table: Tensor, position_ids: Any = None, layer_type: str | None = None
+) -> tuple[Angles, tuple[str, ...]] | None:
+    """With the parts of the result. None for a call unlike those that were measured."""
+    columns = measured.columns.get(layer_type)
+    if columns is None or type(table) is not Tensor or table.requires_grad:
+        return None
     positions = position_ids.T if columns.of_tower else position_ids[None] if position_ids.dim() == 2 else position_ids
-    if positions.shape[1:] != first.shape[:-1] or len(positions) not in (1, columns.num_dims):
-        return
+    if positions.shape[1:] != table.shape[:-1] or len(positions) not in (1, columns.num_dims):
+        return None
     # A copy: callers advance their positions in place, and the backward pass reads them.
     dtype = positions.dtype if positions.dtype in _POSITION_DTYPES else torch.float32
-    angles = Angles(
-        positions.to(first.device, dtype, copy=True), getattr(source, field(layer_type, "attention_scaling")), {}
-    )
+    positions = positions.to(table.device, dtype, copy=True)
+    inv_freq, scale = (getattr(source, field(layer_type, name)) for name in ("inv_freq", "attention_scaling"))
+    turns = {}
     for site, pairing in measured.pairings[layer_type].items():
-        indices, axes = on_device(pairing, first.device)
-        frequencies = inv_freq.to(first.device, torch.float32).index_select(0, indices)
-        angles.turns[site] = pairing, frequencies if pairing.sign > 0 else -frequencies, axes
-    for table, part in zip(tables, columns.parts, strict=True):
-        note(table, angles, part)
+        indices, axes = on_device(pairing, table.device)
+        frequencies = inv_freq.to(table.device, torch.float32).index_select(0, indices)
+        turns[site] = pairing, frequencies if pairing.sign > 0 else -frequencies, axes
+    return Angles(positions, scale, turns), columns.parts
 
 
 @functools.cache

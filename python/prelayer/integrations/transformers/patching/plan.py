@@ -64,12 +64,16 @@ class Plan:
         except (ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
             yield f"its {type(module).__name__} is unlike ours: {error}"
             return
+        of_tower = any(each.of_tower for each in measured.values())
+        functions = {site: function for site, function in functions.items() if (site[1] == tower.ROTATION) == of_tower}
         pairings = {
             kind: {site: pairing for site, function in functions.items() if (pairing := pairing_of(function, each))}
             for kind, each in measured.items()
         }
         if any(pairings.values()):
-            (self.offer if any(each.of_tower for each in measured.values()) else self.add)(module, angles.overrides)
+            (self.offer if of_tower else self.add)(module, angles.overrides)
+        elif of_tower:
+            return
         elif measured and functions:
             names = " or ".join(sorted({name for _, name in functions}))
             yield f"our op cannot give what {names} does with its {type(module).__name__}"

@@ -112,20 +112,20 @@ def _is_plain(child: Any) -> bool:
 
 
 def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The model's own function runs if other code has replaced it, or if it is called as it was not measured."""
     function, call = scope[name], CALL.get()
-    if (form := form_of(function)) is None:  # other code has replaced it
-        return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
-    given = dict(zip(form.names, args, strict=False), **kwargs)
-    tensors = [given.get(each) for each in form.turned]
-    angles = call.angles = _angles_of(form, given)
-    turn = angles and angles.turns.get((scope["__name__"], name))
-    heads_first = turn and dict(turn[0].heads_first).get(given.pop(HEADS_OPTION, form.heads_default))
-    if not angles or not turn or heads_first is None or len(given) != len(form.turned) + len(form.tables):
-        return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
-    outputs = _turned(call, angles, turn, heads_first, *tensors)
-    if call.watcher:
-        call.watcher(tensors, outputs)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    if form := form_of(function):
+        given = dict(zip(form.names, args, strict=False), **kwargs)
+        angles = call.angles = _angles_of(form, given)
+        if angles and (turn := angles.turns.get((scope["__name__"], name))):
+            heads_first = dict(turn[0].heads_first).get(given.pop(HEADS_OPTION, form.heads_default))
+            if heads_first is not None and len(given) == len(form.turned) + len(form.tables):
+                inputs = [given[each] for each in form.turned]
+                outputs = _turned(call, angles, turn, heads_first, *inputs)
+                if call.watcher:
+                    call.watcher(inputs, outputs)
+                return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
 
 
 def _angles_of(form: Form, given: dict[str, Any]) -> Angles | None:

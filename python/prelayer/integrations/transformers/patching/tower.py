@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from prelayer.integrations.transformers import internals, kernels
 from prelayer.integrations.transformers.patching import classes, rotation
-from prelayer.integrations.transformers.patching.angles import note, noted
+from prelayer.integrations.transformers.patching.angles import noted, with_note
 
 ROTATION = "apply_rotary_pos_emb_vision"
 REORDER = "permute_input_for_window_attn"  # of a tower that holds its patches window by window
@@ -60,7 +60,7 @@ def reorder_overrides(base: Any) -> dict[str, Any]:
             if (key := id(window_index)) not in angles.shared:
                 positions = own(self, angles.positions.T, window_index, *args, **kwargs).T
                 angles.shared[key] = window_index, dataclasses.replace(angles, positions=positions, shared={})
-            note(moved, angles.shared[key][1], part)
+            return with_note(moved, angles.shared[key][1], part)
         return moved
 
     return {REORDER: reorder}

@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 import transformers
-from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
+from prelayer.integrations.transformers import is_patched, patch, unpatch
+from support.patching import Ops, assert_close, gradients, pair
 from tiny_models import HIDDEN, IMAGE, tiny_model, tiny_prompt
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.filterwarnings("ignore:transformers .* places some videos")
 
-VISION = [name for name in MODEL_TYPES if name.endswith(("vl", "4v"))]
+VISION = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"]
+MODEL_TYPES = ["llama", "qwen2", "qwen3", *VISION]
 # Videos here are short, so that every supported release places them alike.
 IMAGES, VIDEO, BOTH = (2, (1, 2, 3), 1, (1, 2, 2), 3), (3, (2, 3, 2), 2), (1, (1, 2, 2), (2, 2, 3), 2, (1, 3, 2), 2)
 CASES = [pytest.param(name, (9,), id=f"{name}-text") for name in MODEL_TYPES] + [
@@ -30,23 +31,9 @@ def _full_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def pair(model_type, device="cpu", **rope):
-    plain = tiny_model(model_type, **rope).to(device)
-    return plain, patch(copy.deepcopy(plain))
-
-
 def richest_prompt(model):
     name = model.config.model_type
     return tiny_prompt(model, *(VIDEO if name == "glm4v" else BOTH if name in VISION else (9,)))
-
-
-def assert_close(got, expected):
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-
-
-def gradients(model, inputs):
-    model.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
 def padded_batch(model, parts):
@@ -72,21 +59,6 @@ def with_features(model, inputs):
             if name in inputs
         }
     return {**given, "position_ids": model.model.get_rope_index(**inputs)[0], "mm_encoder_outputs": features}
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        masked = op.__name__.startswith("index") and "bool" in str([getattr(i, "dtype", "") for i in _list(args[1])])
-        self.names.append("masked_index" if masked else op.__name__.partition(".")[0])
-        return op(*args, **(kwargs or {}))
-
-
-def _list(value):
-    return value if isinstance(value, list | tuple) else []
 
 
 @pytest.mark.parametrize("model_type, parts", CASES)
@@ -150,7 +122,7 @@ def test_our_ops_run_and_nothing_waits(device, model_type):
     assert_close(logits, expected)
     assert ops.names.count("apply_rope_") == 2
     assert ("merge_embeds" in ops.names) == (model_type in VISION)
-    assert not {"cos", "masked_scatter", "masked_index", "nonzero"} & set(ops.names)
+    assert not {"neg", "masked_scatter", "masked_index", "nonzero"} & set(ops.names)
 
 
 def assert_compiles(model_type, device, backend, training):
@@ -177,7 +149,7 @@ def test_the_whole_model_is_one_graph_that_reads_nothing_back(model_type):
         return graph
 
     assert_compiles(model_type, "cpu", backend, training=False)
-    assert targets.count("prelayer.apply_rope_.default") == 2
+    assert not [name for name in targets if "apply_rope" in name]  # Inductor fuses the model's own
     assert not [name for name in targets if name in ("item", "tolist") or "nonzero" in name or "_check" in name]
 
 
@@ -314,17 +286,26 @@ def test_scalings_and_sections_that_do_not_add_up(model_type, rope):
     assert_close(patched(**inputs).logits, plain(**inputs).logits)
 
 
+@pytest.mark.compiles
 @torch.no_grad()
-def test_a_scaling_that_follows_the_length_must_be_fixed():
+def test_a_scaling_follows_the_length_unless_it_is_fixed():
     factors = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 8}
     for rope in ({"rope_type": "dynamic", "factor": 2.0}, {"rope_type": "longrope", "factor": 2.0, **factors}):
         config = tiny_model("llama", **rope).config
         config.max_position_embeddings = 16
         plain = transformers.AutoModelForCausalLM.from_config(config)
         inputs, model = tiny_prompt(plain, 24), copy.deepcopy(plain)
-        with pytest.raises(ValueError, match=f"{rope['rope_type']}.*max_model_len"):
-            patch(model)
-        assert_close(patch(model, max_model_len=24)(**inputs).logits, plain(**inputs).logits)
+        patch(model)
+        for length in (5, 24, 20, 5):
+            with Ops() as ops:
+                logits = model(inputs["input_ids"][:, :length]).logits
+            assert ops.rotations == 2
+            assert_close(logits, plain(inputs["input_ids"][:, :length]).logits)
+        fixed, expected = patch(model, max_model_len=24), plain(**inputs).logits[:, :5]
+        for each in (fixed, torch.compile(fixed, fullgraph=True, backend="eager")):
+            assert_close(each(inputs["input_ids"][:, :5], use_cache=False).logits, expected)
+        with pytest.raises(ValueError, match="max_model_len.*0"):
+            patch(model, max_model_len=0)
 
 
 def test_a_long_video_follows_the_newest_release_and_any_difference_is_told():
@@ -338,42 +319,13 @@ def test_a_long_video_follows_the_newest_release_and_any_difference_is_told():
     assert any("places some videos" in str(warning.message) for warning in told) != torch.equal(ours, theirs)
 
 
-def change_frequencies(model):
-    model.model.rotary_emb.inv_freq /= 2
-
-
-def replace_forward(model):
-    model.model.layers[1].self_attn.forward = print
-
-
-def replace_attention(model):
-    model.model.layers[1].self_attn = torch.nn.Identity()
-
-
-@pytest.mark.parametrize(
-    "model_type, change, words",
-    [
-        ("mistral", id, "MistralModel.*'mistral'.*llama, qwen2"),
-        ("llama", change_frequencies, "frequencies.*rope_parameters"),
-        ("llama", replace_forward, "LlamaAttention whose forward.*print"),
-        ("llama", replace_attention, "Identity from torch"),
-    ],
-)
-def test_other_models_are_refused_and_left_alone(model_type, change, words):
-    model = tiny_model(model_type)
-    change(model)
-    with pytest.raises(ValueError, match=words):
-        patch(model)
-    assert not is_patched(model)
-
-
 def test_other_objects_and_versions_are_refused(monkeypatch):
     with pytest.raises(TypeError, match="model.*Linear"):
         patch(torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match=r"mrope_section.*add up to 9"):
+    with pytest.raises(ValueError, match=r"Qwen2VLRotaryEmbedding.*fails on a probe"):
         patch(tiny_model("qwen2_vl", mrope_section=[3, 3, 3]))
     model = tiny_model("llama")
-    for version in ("5.16.1", "5.28.0.dev0", "4.57.0", "6.20.0"):
-        monkeypatch.setattr("transformers.__version__", version)
+    for version in ("5.16", "5.28", "4.57", "6.20"):
+        monkeypatch.setattr("prelayer.integrations.transformers.internals.RELEASE", tuple(map(int, version.split("."))))
         with pytest.raises(RuntimeError, match=f"5.17 to 5.27, but {version} is installed"):
             patch(model)

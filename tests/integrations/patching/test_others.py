@@ -1,0 +1,176 @@
+"""A patched model beside other code that reads or changes it, before or after `patch`."""
+
+import copy
+import functools
+import inspect
+
+import pytest
+import torch
+import transformers
+from prelayer.integrations.transformers import is_patched, patch
+from support.causal_models import tiny_causal
+from support.patching import Ops, assert_close, gradients, pair
+from tiny_models import tiny_model, tiny_prompt
+
+IDS = torch.arange(1, 8)[None]
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def attention_of(model):
+    return model.get_decoder().layers[0].self_attn
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen2_5_vl"])
+def test_the_rotary_embedding_still_gives_cos_and_sin(model_type):
+    positions = torch.randint(99, (3, 1, 5) if model_type.endswith("vl") else (1, 5))
+    plain, patched = (model.get_decoder().rotary_emb(torch.zeros(1), positions) for model in pair(model_type))
+    assert type(patched) is tuple
+    torch.testing.assert_close(patched, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("part", ["attention", "norm", "embedding", "model"])
+def test_a_forward_that_is_replaced_on_the_class_after_patch_runs(monkeypatch, part):
+    plain, patched = pair("qwen3_vl")
+    inputs = tiny_prompt(plain, 2, (1, 2, 2), 3)
+    before, attention = plain(**inputs).logits, attention_of(plain)
+    parts = {"attention": attention, "norm": attention.q_norm, "embedding": plain.get_decoder().rotary_emb}
+    cls = type(parts.get(part, plain.model))
+    own = cls.forward
+
+    def forward(self, *args, **kwargs):
+        if part == "model":
+            return own(self, *args, **{**kwargs, "pixel_values": -kwargs["pixel_values"]})
+        output = own(self, *args, **kwargs)
+        return 2 * output if part == "norm" else (2 * output[0], output[1])
+
+    monkeypatch.setattr(cls, "forward", forward)
+    expected = plain(**inputs).logits
+    assert not torch.allclose(expected, before, atol=1e-2)
+    assert_close(patched(**inputs).logits, expected)
+
+
+def test_a_model_that_is_patched_later_sees_the_replaced_forward(monkeypatch):
+    plain, _ = pair("llama")
+    cls = type(attention_of(plain))
+    own = cls.forward
+    monkeypatch.setattr(cls, "forward", lambda *args, **kwargs: own(*args, **kwargs))
+    with pytest.raises(ValueError, match="'llama'.*other code may have replaced"):
+        patch(plain)
+    assert not is_patched(plain)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "eager_attention_forward"])
+def test_a_function_that_is_replaced_after_patch_runs(monkeypatch, name):
+    plain, patched = pair("qwen3")
+    for model in (plain, patched):
+        model.set_attn_implementation("eager")
+    home, before = inspect.getmodule(type(plain)), plain(IDS).logits
+    own = getattr(home, name)
+
+    @functools.wraps(own)
+    def doubled(*args, **kwargs):
+        first, second = own(*args, **kwargs)
+        return 2 * first, second
+
+    monkeypatch.setattr(home, name, doubled)
+    assert not torch.allclose(plain(IDS).logits, before, atol=1e-2)
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+def test_a_rotation_that_was_replaced_before_patch_stays_with_a_warning(monkeypatch):
+    plain = tiny_model("qwen3")
+    monkeypatch.setattr(inspect.getmodule(type(plain)), "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    with pytest.warns(UserWarning, match="other code has replaced .*apply_rotary_pos_emb"):
+        patched = patch(copy.deepcopy(plain))
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+EDITS = {
+    "swapped": lambda cos, sin: (sin, cos),
+    "new sin": lambda cos, sin: (cos, -sin),
+    "in place": lambda cos, sin: (cos, sin.neg_()),
+    "one position": lambda cos, sin: (cos[:, 3:4], sin[:, 3:4]),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_cos_and_sin_that_a_hook_changes_count(edit, mode):
+    models = pair("qwen3")
+    for model in models:
+        model.model.rotary_emb.register_forward_hook(lambda module, _, output: EDITS[edit](*output))
+    with mode():
+        assert_close(*(model(IDS).logits for model in models))
+
+
+@pytest.mark.parametrize("change", [lambda e: e.inv_freq.mul_(2), lambda e: setattr(e, "attention_scaling", 1.3)])
+def test_frequencies_and_scale_are_the_models_own_at_each_call(change):
+    plain, patched = pair("llama")
+    patched(IDS)
+    for model in (plain, patched):
+        change(model.model.rotary_emb)
+    with Ops() as ops:
+        assert_close(patched(IDS).logits, plain(IDS).logits)
+    assert ops.rotations == 2
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "gemma4_text", "qwen3_5_text"])
+def test_the_norms_of_q_and_k_share_the_launch(device, model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    plain, ids, counts = tiny_causal(model_type).to(device), IDS.to(device), []
+    patched = patch(copy.deepcopy(plain))
+    for model in (plain, patched):
+        with Ops() as ops:
+            model(ids)
+        counts.append(ops.names.count("mean"))
+    assert counts[0] - counts[1] == sum(name.endswith(("q_norm", "k_norm")) for name, _ in plain.named_modules())
+    assert_close(patched(ids).logits, plain(ids).logits)
+
+
+def test_a_key_that_is_also_the_value_is_not_overwritten():
+    plain = tiny_causal("gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=2)
+    assert any(layer.self_attn.v_proj is None for layer in plain.model.layers)
+    assert_close(patch(copy.deepcopy(plain))(IDS).logits, plain(IDS).logits)
+
+
+def test_norms_with_different_eps():
+    models = pair("qwen3")
+    for model in models:
+        attention_of(model).k_norm.variance_epsilon = 2.0
+    assert_close(*(model(IDS).logits for model in models))
+
+
+@torch.enable_grad()
+def test_training_after_inference_mode_and_under_autocast(device):
+    with torch.inference_mode():
+        patch(tiny_model("qwen3_vl").to(device))
+    plain, patched = pair("qwen3_vl", device)
+    inputs = tiny_prompt(plain, 2, (1, 2, 2), 3)
+    exact = gradients(copy.deepcopy(plain), inputs)
+    with torch.autocast(device.type, torch.bfloat16):
+        theirs, ours = (gradients(model, inputs) for model in (plain, patched))
+    errors = [sum((grads[name] - exact[name]).square().sum() for name in exact).sqrt() for grads in (theirs, ours)]
+    assert errors[1] < 1.5 * errors[0]
+
+
+@pytest.mark.compiles
+def test_layers_compile_alone_and_across_a_graph_break():
+    plain, patched = pair("qwen3")
+    attention_of(patched).q_proj.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    for layer in patched.model.layers:
+        layer.compile(backend="eager")
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+def test_a_forward_on_the_instance_is_refused():
+    model = tiny_model("llama")
+    attention_of(model).forward = print
+    with pytest.raises(ValueError, match=r"LlamaAttention whose forward.*print"):
+        patch(model)
+    assert not is_patched(model)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from prelayer.integrations.serving import Request, generate
 from prelayer.integrations.transformers.generation import job, towers
+from prelayer.integrations.transformers.patching.classes import unpatched_class
 from support.adapters import random_model
 from support.generation import alone, tokens_of
 from support.vision_models import WITH_GRIDS, WITH_TILES, vision_model, vision_request
@@ -203,10 +204,11 @@ def test_a_job_tunes_the_tower_and_the_norms_and_then_leaves_the_model_as_it_was
     model = vision_model(model_type).to(dtype)
 
     def replaced():
-        return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+        changed = (name for name, part in model.named_modules() if "forward" in vars(part) or unpatched_class(part))
+        return {name.rpartition(".")[2] for name in changed}
 
     during = []
     generate(model, [Request([1])], max_new_tokens=1, on_progress=lambda count: during.append(replaced()))
-    fused = {"self_attn", "q_norm", "k_norm"} if model_type == "qwen3_vl" else set()
-    assert during[0] >= {"attn", "rotary_emb", "proj", "input_layernorm", *fused}
+    fused = {"q_norm", "k_norm"} if model_type.startswith("qwen3") else set()
+    assert during[0] >= {"attn", "self_attn", "rotary_emb", "proj", "input_layernorm", *fused}
     assert not replaced()

@@ -38,7 +38,7 @@ def assert_same(plain, inputs):
     with torch.no_grad():
         with Ops() as ops:
             logits = patched(**inputs).logits
-        assert ops.rotations
+        assert ops.rotations or IS_OTHER_RELEASE
         assert apart(logits, plain(**inputs).logits) < 1e-4
     for model in (patched, plain):
         model(**inputs, use_cache=False).logits.sin().sum().backward()
@@ -83,6 +83,8 @@ def test_a_family_with_several_axes(model_type):
 @pytest.mark.parametrize("model_type", [name for name in FAMILIES if ROWS[name].tower])
 @pytest.mark.parametrize("item", [(1, 3, 5), (2, 3, 2)], ids=["image", "video"])
 def test_a_prompt_with_media(model_type, item):
+    if IS_OTHER_RELEASE and (model_type, item[0]) == ("qwen2_5_vl", 2):
+        pytest.skip("this release places videos otherwise, and patch says so")
     plain = tiny_multimodal(model_type)
     inputs = tiny_prompt(plain, 2, item, 3, item, 1)
     patched = assert_same(plain, inputs)

@@ -1,6 +1,7 @@
 // What host and device code share: element types and views of strided memory.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -24,11 +25,14 @@ using Stream = CUstream_st*;
 using Error = int;
 }  // namespace cuda
 
-// Tables store these numbers: python/prelayer/ops/tables.py has the same list.
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kOther };
+// Tables store these numbers: python/prelayer/ops/tables.py has those that they can hold.
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kFloat8E4M3, kFloat8E5M2, kOther };
+
+PRELAYER_INLINE bool is_float8(DType dtype) { return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2; }
 
 PRELAYER_INLINE int element_size(DType dtype) {
   if (dtype == DType::kInt64) return 8;
+  if (is_float8(dtype)) return 1;
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 
@@ -40,19 +44,29 @@ PRELAYER_INLINE To bit_cast(From value) {
   return result;
 }
 
-// A vector of int32 or int64. Strides are in bytes, here and in Matrix.
+// A number of 4 bytes or, if `wide`, 8. Two loads and no branch, so that a GPU overlaps the reads of several.
+struct Words {
+  int32_t low = -1;
+  int32_t high = -1;
+
+  PRELAYER_INLINE Words() {}
+  PRELAYER_INLINE Words(const char* address, bool wide)
+      : low(*reinterpret_cast<const int32_t*>(address)), high(reinterpret_cast<const int32_t*>(address)[wide]) {}
+
+  PRELAYER_INLINE int64_t integer(bool wide) const {
+    const auto upper = static_cast<uint32_t>(wide ? high : low >> 31);
+    return static_cast<int64_t>(uint64_t{upper} << 32 | static_cast<uint32_t>(low));
+  }
+};
+
+// A vector of int32 or int64. Strides are in bytes, here and below.
 struct Indices {
   const char* data = nullptr;
   uint32_t stride = 0;
   bool wide = false;
 
-  // Two loads and no branch, so that a GPU overlaps the reads of several vectors.
-  PRELAYER_INLINE int64_t operator[](uint32_t i) const {
-    const auto* word = reinterpret_cast<const int32_t*>(data + uint64_t{i} * stride);
-    const int32_t low = word[0], high = word[wide];
-    const auto upper = static_cast<uint32_t>(wide ? high : low >> 31);
-    return static_cast<int64_t>(uint64_t{upper} << 32 | static_cast<uint32_t>(low));
-  }
+  PRELAYER_INLINE Words read(uint32_t i) const { return {data + uint64_t{i} * stride, wide}; }
+  PRELAYER_INLINE int64_t operator[](uint32_t i) const { return read(i).integer(wide); }
 };
 
 struct Matrix {
@@ -63,6 +77,44 @@ struct Matrix {
 
   PRELAYER_INLINE char* row(int64_t i) const { return data + i * row_stride; }
   PRELAYER_INLINE char* at(int64_t i, int64_t j) const { return row(i) + j * column_stride; }
+};
+
+// [batch, token, head, channel]
+struct Heads {
+  char* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t channel_stride = 0;
+
+  PRELAYER_INLINE char* head(uint32_t batch, uint32_t token, uint32_t head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+// Divides numbers under 2^31 by multiplying, as a GPU has no instruction for it.
+class Divisor {
+ public:
+  struct Result {
+    uint32_t quotient;
+    uint32_t remainder;
+  };
+
+  Divisor() = default;
+  explicit Divisor(uint32_t value)  // from 1 to 2^31
+      : value_(value),
+        shift_(std::bit_width(value - 1)),
+        multiplier_(((uint64_t{1} << (31 + shift_)) + value - 1) / value) {}
+
+  PRELAYER_INLINE Result divide(uint32_t n) const {
+    const uint32_t quotient = static_cast<uint32_t>(uint64_t{2 * n} * multiplier_ >> 32) >> shift_;
+    return {quotient, n - quotient * value_};
+  }
+
+ private:
+  uint32_t value_ = 1;
+  uint32_t shift_ = 0;
+  uint32_t multiplier_ = 1u << 31;
 };
 
 // The last i in [0, count) with key(i) <= value, for ascending keys; 0 if there is none.

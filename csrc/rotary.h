@@ -8,24 +8,11 @@
 //   second' = second * cos(a2) + first  * sin(a2)      a2 = a1, unless axes has a second row
 #pragma once
 
-#include "common.h"
+#include "cache.h"
 
 namespace prelayer {
 
 constexpr int kMaxHeadDim = 1024;
-
-// [batch, token, head, channel], with strides in bytes.
-struct Heads {
-  char* data = nullptr;
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-  int64_t channel_stride = 0;
-
-  PRELAYER_INLINE char* head(int64_t batch, int64_t token, int64_t head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
 
 // q or k.
 struct Operand {
@@ -36,6 +23,11 @@ struct Operand {
   const char* norm = nullptr;  // RMSNorm weights [head_dim], if any
   int64_t norm_stride = 0;
 };
+
+PRELAYER_INLINE float position_of(Words words, DType dtype) {
+  const auto whole = static_cast<float>(words.integer(dtype == DType::kInt64));
+  return dtype == DType::kFloat32 ? bit_cast<float>(words.low) : whole;
+}
 
 struct Rotation {
   int32_t num_batches = 0;
@@ -61,18 +53,16 @@ struct Rotation {
   Heads positions;  // its "heads" are the axes
   Operand q;
   Operand k;
+  CacheWrite write;  // of k as it is afterwards, and of v
 
-  PRELAYER_INLINE float frequency(int pair) const {
+  PRELAYER_INLINE float frequency(uint32_t pair) const {
     return *reinterpret_cast<const float*>(frequencies + pair * frequency_stride);
   }
-  PRELAYER_INLINE int32_t axis(int member, int pair) const {
+  PRELAYER_INLINE int32_t axis(uint32_t member, uint32_t pair) const {
     return num_dims == 1 ? 0 : *reinterpret_cast<const int32_t*>(axes.at(member, pair));
   }
-  PRELAYER_INLINE float position(int64_t batch, int64_t token, int axis) const {
-    const char* address = positions.head(batch, token, axis);
-    if (position_dtype == DType::kInt64) return static_cast<float>(*reinterpret_cast<const int64_t*>(address));
-    const int32_t word = *reinterpret_cast<const int32_t*>(address);
-    return position_dtype == DType::kInt32 ? static_cast<float>(word) : bit_cast<float>(word);
+  PRELAYER_INLINE float position(uint32_t batch, uint32_t token, uint32_t axis) const {
+    return position_of(Words(positions.head(batch, token, axis), position_dtype == DType::kInt64), position_dtype);
   }
   // Transposing negates the sines, and hands each to the other member of its pair.
   PRELAYER_INLINE int sine_row(int member) const { return transposed && two_angles ? 1 - member : member; }
@@ -101,7 +91,8 @@ PRELAYER_INLINE CosSin cos_sin(float angle) {
 
 // There is at least one token and one head.
 namespace cpu {
-// Throws std::invalid_argument, before any write, if `axes` names an axis that the positions lack.
+// Before any write, throws std::invalid_argument if `axes` names an axis that the positions lack, and
+// std::out_of_range for a slot past the caches.
 void run(const Rotation& rotation);
 }  // namespace cpu
 

@@ -45,6 +45,8 @@ class Argument {
 
   int64_t size(int64_t dim) const { return sizes_[dim]; }
   int64_t byte_stride(int64_t dim) const { return strides_[dim] * element_size(dtype); }
+  // The stride of an axis of size 1 is arbitrary, and would only make the view look unaligned.
+  int64_t step(int64_t dim) const { return size(dim) == 1 ? 0 : byte_stride(dim); }
   char* data() const { return data_; }
   bool empty() const { return std::find(sizes_, sizes_ + rank, 0) != sizes_ + rank; }
   bool is_float() const { return dtype <= DType::kBFloat16; }
@@ -52,7 +54,8 @@ class Argument {
 
   std::string shape() const { return list(sizes_); }
   std::string dtype_name() const {
-    constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64"};
+    constexpr const char* kNames[] = {"float32", "float16",       "bfloat16",   "int32",
+                                      "int64",   "float8_e4m3fn", "float8_e5m2"};
     if (dtype != DType::kOther) return kNames[static_cast<int>(dtype)];
     using torch::headeronly::ScalarType;
     const ScalarType type = tensor_->scalar_type();
@@ -111,8 +114,10 @@ class Argument {
 
  private:
   static DType dtype_of(int32_t code) {
-    static const int32_t codes[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
-                                    aoti_torch_dtype_int32(), aoti_torch_dtype_int64()};
+    static const int32_t codes[] = {aoti_torch_dtype_float32(),    aoti_torch_dtype_float16(),
+                                    aoti_torch_dtype_bfloat16(),   aoti_torch_dtype_int32(),
+                                    aoti_torch_dtype_int64(),      aoti_torch_dtype_float8_e4m3fn(),
+                                    aoti_torch_dtype_float8_e5m2()};
     for (int i = 0; i < static_cast<int>(DType::kOther); ++i) {
       if (codes[i] == code) return static_cast<DType>(i);
     }

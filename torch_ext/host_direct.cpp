@@ -13,12 +13,14 @@ namespace py = pybind11;
 namespace prelayer::ext {
 namespace {
 
-constexpr size_t kMaxArguments = 20;
+constexpr size_t kMaxArguments = 24;
 
 DType dtype_of(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
   if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
   if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
+  if (type.code == kDLFloat8_e4m3fn) return DType::kFloat8E4M3;
+  if (type.code == kDLFloat8_e5m2) return DType::kFloat8E5M2;
   if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
   return type.code == kDLInt && type.bits == 64 ? DType::kInt64 : DType::kOther;
 }

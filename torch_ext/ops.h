@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cache_ops.h"
 #include "rotary_ops.h"
 #include "step_ops.h"
 
@@ -33,7 +34,7 @@ std::vector<Definition> definitions() {
   const std::string layout =
       "Tensor frequencies, Tensor axes, int head_dim, bool reads_adjacent=False, bool writes_adjacent=False, "
       "int offset=0, float scale=1.0, bool heads_first=False, ";
-  const std::string norms = "Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06, float norm_offset=0.0) -> ()";
+  const std::string norms = "Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06, float norm_offset=0.0";
   return {
       {"prepare_inputs",
        "(Tensor(a!) embeds, Tensor(b!) positions, Tensor(c!) row_table, Tensor(d!) position_table, "
@@ -52,10 +53,16 @@ std::vector<Definition> definitions() {
       {"prepare_mrope_positions_cpu", dense, TORCH_BOX(&prepare_mrope_positions<Backend>)},
       {"apply_rope", "(Tensor positions, Tensor q, Tensor? k, " + layout + "bool transposed=False) -> (Tensor, Tensor)",
        TORCH_BOX(&apply_rope<Backend>)},
-      {"apply_rope_", "(Tensor positions, Tensor(a!) q, Tensor(b!)? k, " + layout + norms,
+      {"apply_rope_", "(Tensor positions, Tensor(a!) q, Tensor(b!)? k, " + layout + norms + ") -> ()",
        PRELAYER_BOTH_WAYS(apply_rope_)},
-      {"apply_rope_qkv_", "(Tensor positions, Tensor(a!) qkv, int num_heads, int num_kv_heads, " + layout + norms,
+      {"apply_rope_qkv_",
+       "(Tensor positions, Tensor(a!) qkv, int num_heads, int num_kv_heads, " + layout + norms + ") -> ()",
        PRELAYER_BOTH_WAYS(apply_rope_qkv_)},
+      {"apply_rope_and_cache_",
+       "(Tensor positions, Tensor(a!) q, Tensor(b!) k, Tensor v, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor "
+       "slots, " +
+           layout + norms + ", Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
+       PRELAYER_BOTH_WAYS(apply_rope_and_cache_)},
   };
 }
 

@@ -39,11 +39,26 @@ class RotationCall {
   Rotation r;
 
   void bind(Operand& operand, const Argument& in, const Argument& out) const {
-    in.require_device_of(q_);
-    PRELAYER_REQUIRE(in.dtype == r.dtype, in.name, " has dtype ", in.dtype_name(), ", but q has ", q_.dtype_name());
-    operand.num_heads = count_heads(in);
-    operand.in = heads_of(in);
-    operand.out = heads_of(out);
+    operand.num_heads = count_heads(in, r.head_dim);
+    operand.in = heads_of(in, r.head_dim);
+    operand.out = heads_of(out, r.head_dim);
+  }
+
+  // Binds q and k for a rotation in place. Once all is checked, the caller marks them written.
+  template <typename Tensor>
+  void bind_in_place(const Argument* k, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
+                     double eps, double norm_offset) {
+    r.in_place = true;
+    bind(r.q, q_, q_);
+    bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
+    q_.require_writable();
+    PRELAYER_REQUIRE(k || !k_norm, "k_norm is given, but k is None");
+    if (k == nullptr) return;
+    bind(r.k, *k, *k);
+    bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
+    k->require_writable();
+    PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || q_.empty() || k->empty(),
+                     "q and k are the same memory, which would be rotated twice");
   }
 
   template <typename Tensor>
@@ -61,6 +76,29 @@ class RotationCall {
     operand.norm_stride = norm.byte_stride(0);
     r.eps = static_cast<float>(eps);
     r.norm_offset = static_cast<float>(offset);
+  }
+
+  int32_t count_heads(const Argument& x, int64_t head_dim) const {
+    x.require_device_of(q_);
+    PRELAYER_REQUIRE(x.dtype == r.dtype, x.name, " has dtype ", x.dtype_name(), ", but q has ", q_.dtype_name());
+    const bool rank_fits = is_flat(x) || x.rank == batched_ + 3;
+    const bool tokens_fit =
+        rank_fits && x.size(batched_ + heads_first_) == r.num_tokens &&
+        (!batched_ || (x.size(0) == r.num_batches && (positions_.size(1) == 1 || positions_.size(1) == r.num_batches)));
+    PRELAYER_REQUIRE(tokens_fit, x.name, " has shape ", x.shape(), ", whose tokens do not match positions of shape ",
+                     positions_.shape(), &x == &q_ ? "" : message(" and q of shape ", q_.shape()));
+    const int64_t width = x.size(x.rank - 1);
+    PRELAYER_REQUIRE(is_flat(x) ? width % head_dim == 0 : width == head_dim, x.name, " has shape ", x.shape(),
+                     ", which is not made of heads of size ", head_dim);
+    const int64_t heads = is_flat(x) ? width / head_dim : x.size(batched_ + !heads_first_);
+    PRELAYER_REQUIRE(heads <= kMaxHeads, x.name, " has shape ", x.shape(), ": over ", kMaxHeads, " heads");
+    return static_cast<int32_t>(heads);
+  }
+
+  Heads heads_of(const Argument& x, int64_t head_dim) const {
+    const int64_t channel = x.step(x.rank - 1);
+    return {x.data(), batched_ ? x.step(0) : 0, x.step(batched_ + heads_first_),
+            is_flat(x) ? channel * head_dim : x.step(batched_ + !heads_first_), channel};
   }
 
   template <typename Backend>
@@ -109,29 +147,6 @@ class RotationCall {
 
   bool is_flat(const Argument& x) const { return x.rank == batched_ + 2 && !heads_first_; }
 
-  int32_t count_heads(const Argument& x) const {
-    const bool rank_fits = is_flat(x) || x.rank == batched_ + 3;
-    const bool tokens_fit =
-        rank_fits && x.size(batched_ + heads_first_) == r.num_tokens &&
-        (!batched_ || (x.size(0) == r.num_batches && (positions_.size(1) == 1 || positions_.size(1) == r.num_batches)));
-    PRELAYER_REQUIRE(tokens_fit, x.name, " has shape ", x.shape(), ", whose tokens do not match positions of shape ",
-                     positions_.shape(), &x == &q_ ? "" : message(" and q of shape ", q_.shape()));
-    const int64_t width = x.size(x.rank - 1);
-    PRELAYER_REQUIRE(is_flat(x) ? width % r.head_dim == 0 : width == r.head_dim, x.name, " has shape ", x.shape(),
-                     ", which is not made of heads of size ", r.head_dim);
-    const int64_t heads = is_flat(x) ? width / r.head_dim : x.size(batched_ + !heads_first_);
-    PRELAYER_REQUIRE(heads <= kMaxHeads, x.name, " has shape ", x.shape(), ": over ", kMaxHeads, " heads");
-    return static_cast<int32_t>(heads);
-  }
-
-  Heads heads_of(const Argument& x) const {
-    // The stride of an axis of size 1 is arbitrary, and would only make the view look unaligned.
-    const auto stride = [&x](int64_t dim) { return x.size(dim) == 1 ? 0 : x.byte_stride(dim); };
-    const int64_t channel = stride(x.rank - 1);
-    return {x.data(), batched_ ? stride(0) : 0, stride(batched_ + heads_first_),
-            is_flat(x) ? channel * r.head_dim : stride(batched_ + !heads_first_), channel};
-  }
-
   const Argument positions_;
   const Argument& q_;
   const bool batched_;
@@ -162,21 +177,10 @@ void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor fre
   const Argument queries("q", q);
   RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
                     heads_first);
-  Rotation& r = call.r;
-  r.in_place = true;
-  call.bind(r.q, queries, queries);
-  call.bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
-  queries.require_writable();
-  PRELAYER_REQUIRE(k || !k_norm, "k_norm is given, but k is None");
-  if (k) {
-    const Argument keys("k", *k);
-    call.bind(r.k, keys, keys);
-    call.bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
-    keys.require_writable();
-    PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || queries.empty() || keys.empty(),
-                     "q and k are the same memory, which would be rotated twice");
-    keys.mark_written();
-  }
+  std::optional<Argument> keys;
+  if (k) keys.emplace("k", *k);
+  call.bind_in_place(keys ? &*keys : nullptr, q_norm, k_norm, eps, norm_offset);
+  if (keys) keys->mark_written();
   queries.mark_written();
   call.template run<Backend>();
 }

@@ -1,4 +1,4 @@
-// The three float types, converted without branches so that loops over them vectorise.
+// The float types, converted without branches so that loops over them vectorise.
 #pragma once
 
 #include "../common.h"
@@ -50,6 +50,27 @@ struct Float16 {
     return {static_cast<uint16_t>((size > 0x7F800000 ? 0x7E00 : finite) | (word >> 16 & 0x8000))};
   }
 };
+
+// Saturates at `kMax`, the largest finite value, as infinities do too.
+template <int kMantissaBits, int kBias, int kMax>
+struct Float8 {
+  uint8_t bits;
+
+  static PRELAYER_INLINE Float8 round(float value) {
+    constexpr int kDropped = 23 - kMantissaBits;
+    constexpr int32_t kLimit = std::bit_cast<int32_t>(float{kMax}), kRounder = (128 - kBias + kDropped) << 23;
+    const auto word = bit_cast<uint32_t>(value);
+    const auto whole = static_cast<int32_t>(word & 0x7FFFFFFF), size = whole < kLimit ? whole : kLimit;
+    const int32_t normal =
+        (size - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (size >> kDropped & 1)) >> kDropped;
+    const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(size) + bit_cast<float>(kRounder)) - kRounder;
+    const int32_t finite = size < (128 - kBias) << 23 ? subnormal : normal;
+    return {static_cast<uint8_t>((whole > 0x7F800000 ? 0x7F : finite) | (word >> 24 & 0x80))};
+  }
+};
+
+using Float8E4M3 = Float8<3, 7, 448>;
+using Float8E5M2 = Float8<2, 15, 57344>;
 
 // Calls body with a value of the element type that `dtype` names.
 template <typename Body>

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "../message.h"
+#include "cache.h"
 #include "floats.h"
 #include "parallel.h"
 
@@ -117,6 +118,7 @@ PRELAYER_VECTORISED void rotate_tokens(const Rotation& r, const Constants& const
         for (int c = 0; strided && c < r.head_dim; ++c) memcpy(out + c * out_stride, gathered + c, sizeof(T));
       }
     }
+    if (const int64_t row = r.write.slots[i]; row >= 0) store_token(r, batch, token, row);
   }
 }
 
@@ -131,6 +133,7 @@ void widen_norm(const Rotation& r, const Operand& operand, float* out) {
 }  // namespace
 
 void run(const Rotation& r) {
+  validate(r.write.slots);
   Constants constants;
   for (int j = 0; j < r.num_pairs; ++j) {
     constants.frequencies[j] = r.frequency(j);

@@ -1,4 +1,4 @@
-// The three float types, alone and 16 bytes at a time.
+// The three float types, a word at a time.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,45 +11,27 @@ namespace prelayer::cuda {
 template <typename T>
 constexpr int kPerVector = 16 / sizeof(T);
 
+// One float, or two of 16 bits.
 template <typename T>
-__device__ __forceinline__ void widen(uint4 vector, float* out) {
-  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (std::is_same_v<T, float>) {
-      out[i] = __uint_as_float(words[i]);
-    } else if constexpr (std::is_same_v<T, __half>) {
-      const float2 pair = __half22float2(bit_cast<__half2_raw>(words[i]));
-      out[2 * i] = pair.x, out[2 * i + 1] = pair.y;
-    } else {
-      out[2 * i] = __uint_as_float(words[i] << 16), out[2 * i + 1] = __uint_as_float(words[i] & 0xFFFF0000);
-    }
-  }
-}
-
-template <typename T>
-__device__ __forceinline__ uint4 narrow(const float* values) {
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (std::is_same_v<T, float>) {
-      words[i] = __float_as_uint(values[i]);
-    } else if constexpr (std::is_same_v<T, __half>) {
-      words[i] = bit_cast<uint32_t, __half2_raw>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
-    } else {
-      words[i] = bit_cast<uint32_t, __nv_bfloat162_raw>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
-    }
-  }
-  return {words[0], words[1], words[2], words[3]};
-}
-
-// A streaming store is the first to leave L2.
-__device__ __forceinline__ void store_vector(void* row, uint32_t i, uint4 vector, bool streaming = false) {
-  uint4* address = static_cast<uint4*>(row) + i;
-  if (streaming) {
-    __stcs(address, vector);
+__device__ __forceinline__ void widen_word(uint32_t word, float* out) {
+  if constexpr (std::is_same_v<T, float>) {
+    out[0] = bit_cast<float>(word);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    const float2 pair = __half22float2(bit_cast<__half2_raw>(word));
+    out[0] = pair.x, out[1] = pair.y;
   } else {
-    *address = vector;
+    out[0] = bit_cast<float>(word << 16), out[1] = bit_cast<float>(word & 0xFFFF0000);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ uint32_t narrow_word(const float* values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bit_cast<uint32_t>(values[0]);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    return bit_cast<uint32_t, __half2_raw>(__floats2half2_rn(values[0], values[1]));
+  } else {
+    return bit_cast<uint32_t, __nv_bfloat162_raw>(__floats2bfloat162_rn(values[0], values[1]));
   }
 }
 

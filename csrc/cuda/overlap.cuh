@@ -29,6 +29,14 @@ __device__ __forceinline__ void wait_for_inputs() {
 #endif
 }
 
+// The same, once `address` has been worked out. The compiler would otherwise wait first, and do that work afterwards.
+__device__ __forceinline__ void wait_for_inputs(const void* address) {
+#if __CUDA_ARCH__ >= 900
+  // No aligned address is 1.
+  asm volatile("{ .reg .pred p; setp.ne.u64 p, %0, 1; @p griddepcontrol.wait; }" ::"l"(address) : "memory");
+#endif
+}
+
 // Asks the kernel, not the device: PTX for an older GPU also runs on Hopper, but does not wait.
 template <auto kernel>
 bool waits_for_inputs() {

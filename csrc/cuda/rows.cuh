@@ -3,8 +3,8 @@
 #pragma once
 
 #include "../step.h"
-#include "floats.cuh"
 #include "overlap.cuh"
+#include "packs.cuh"
 
 namespace prelayer::cuda {
 
@@ -77,16 +77,20 @@ __device__ __forceinline__ void copy_elements(const Step& step, int32_t first, i
 template <typename T>
 __device__ __forceinline__ uint4 scale_vector(uint4 vector, float scale) {
   float values[kPerVector<T>];
-  widen<T>(vector, values);
+  bit_cast<Pack<T, kPerVector<T>>>(vector).widen(values);
 #pragma unroll
   for (float& value : values) value *= scale;
-  return narrow<T>(values);
+  return bit_cast<uint4>(Pack<T, kPerVector<T>>::narrow(values));
 }
 
 __device__ __forceinline__ uint4 load_vector(const char* row, uint32_t i) {
   const uint4* address = reinterpret_cast<const uint4*>(row) + i;
   __builtin_assume(__isGlobal(address));
   return *address;
+}
+
+__device__ __forceinline__ void store_vector(char* row, uint32_t i, uint4 vector) {
+  reinterpret_cast<uint4*>(row)[i] = vector;
 }
 
 template <Op op, typename T, bool kScaled>

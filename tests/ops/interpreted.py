@@ -8,6 +8,7 @@ import struct
 
 import ops.test_bad_input as bad_input
 import pytest
+import rotary.test_cache as cache
 import rotary.test_rotary as rotary
 import state.test_step_properties as properties
 import state.test_tables as tables
@@ -156,6 +157,26 @@ def test_rotary_batches(heads_first):
     expected = rotary.reference(rope, positions.view(1, 6), q.flatten(0, 1)).view(q.shape)
     rope.rotate_(positions, q.transpose(1, 2) if heads_first else q)
     rotary.assert_rounded(q, expected)
+
+
+@pytest.mark.parametrize(
+    "name, engine, float8",
+    [
+        ("chunked", "vLLM", None),
+        ("interleaved partial", "transformers", torch.float8_e4m3fn),
+        ("adjacent partial", "SGLang", torch.float8_e5m2),
+        ("odd tail", "channels apart", None),
+    ],
+)
+def test_cache(name, engine, float8):
+    case = cache.Case(CPU, name, engine, torch.float16, float8, n=4)
+    case.slots = torch.tensor([cache.ROWS - 1, -1, 2**32])
+    case.check()
+
+
+@pytest.mark.parametrize("float8", cache.FLOAT8)
+def test_float8_rounding(float8):
+    cache.test_every_value_rounds_to_float8_as_torch_rounds_it(CPU, torch.float16, float8)
 
 
 def test_admission_writes(through_triton):

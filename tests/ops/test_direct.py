@@ -33,9 +33,19 @@ def test_each_class_takes_the_way_that_the_tests_ask_for(device, way, dispatched
     rope, positions, q = Rotary(8, device=device), torch.arange(3, device=device), torch.randn(3, 3, 8, device=device)
     rope.rotate_(positions, q)
     rope.rotate_qkv_(positions, q, 1, 1)
+    rope.rotate_and_cache_(
+        positions, q, q + 1, q + 2, *torch.zeros(2, 3, 3, 8, device=device).to(torch.float8_e5m2), positions
+    )
     assert q._version > 0
     Occupied(device).results()
-    names = ["apply_rope_", "apply_rope_qkv_", "overlay_embeds", "prepare_positions", "prepare_inputs"]
+    names = [
+        "apply_rope_",
+        "apply_rope_qkv_",
+        "apply_rope_and_cache_",
+        "overlay_embeds",
+        "prepare_positions",
+        "prepare_inputs",
+    ]
     assert dispatched == ([] if goes_direct(device, way) else names)
 
 

@@ -1,6 +1,5 @@
 """The rotary ops against a float64 rotation by the float32 angles."""
 
-import itertools
 import math
 
 import pytest
@@ -28,7 +27,10 @@ LAYOUTS = {
     "odd": {"head_size": 23, "rotary_dim": 10, "sections": [1, 4], "section_layout": "channels"},
     "odd tail": {"head_size": 23, "rotary_dim": 10, "pairing": "adjacent_to_halves", "rotates_tail": True},
     "wide": {"head_size": 1024},
+    "tower": {"head_size": 72, "sections": [18, 18], "section_layout": "axial"},
 }
+# Heads in all, for each of the CUDA kernels. The CPU has one.
+HEAD_COUNTS = {"cpu": (200, 70), "cuda": (20_000, 3000, 70)}
 
 
 def reference(rope, positions, x, norm=None, eps=1e-6):
@@ -82,15 +84,19 @@ def test_every_layout_in_any_memory(device, name, dtype, n, data):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("heads", [(1, 1), (29, 4)])
-def test_each_size_at_which_a_gpu_shares_out_the_work_anew(device, name, heads):
+def test_a_token_gets_the_same_bits_however_a_gpu_shares_out_the_work(device, name, heads):
     rope = Rotary(**LAYOUTS[name], device=device)
     weights = [torch.rand(rope.head_size).to(device, torch.bfloat16) + 0.5 for _ in "qk"]
-    for n, norms in itertools.product([32, 33, 129], [weights, [None, None]]):
-        positions, q, k = inputs(rope, device, torch.bfloat16, n, heads)
-        expected = [reference(rope, positions, x, norm, 0.01) for x, norm in zip((q, k), norms, strict=True)]
-        rope.rotate_(positions, q, k, *norms, eps=0.01)
-        assert_rounded(q, expected[0])
-        assert_rounded(k, expected[1])
+    sizes = [count // sum(heads) for count in HEAD_COUNTS[device.type]]
+    for norms in (weights, [None, None]):
+        positions, *sources = inputs(rope, device, torch.bfloat16, sizes[0], heads)
+        results = [[x[:n].clone() for x in sources] for n in sizes]
+        for q, k in results:
+            rope.rotate_(positions[:, : len(q)], q, k, *norms, eps=0.01)
+        for x, norm, (whole, *parts) in zip(sources, norms, zip(*results, strict=True), strict=True):
+            assert_rounded(whole[-99:], reference(rope, positions[:, -99:], x[-99:], norm, 0.01))
+            for part in parts:
+                assert_same_bits(part, whole[: len(part)])
 
 
 @pytest.mark.parametrize("name", ["plain", "interleaved partial", "odd"])
@@ -138,6 +144,22 @@ def test_as_many_heads_as_tokens_is_never_guessed(device):
     assert_rounded(
         rope(positions, q.transpose(0, 1)[None], heads_first=True)[0][0].transpose(0, 1), reference(rope, positions, q)
     )
+
+
+@pytest.mark.parametrize("head_size", [72, 80])
+def test_a_tower_rotates_views_of_its_qkv(device, head_size):
+    rope = Rotary(head_size, sections=[head_size // 4] * 2, section_layout="axial", device=device)
+    n = HEAD_COUNTS[device.type][0] // 32
+    positions, qkv = (
+        torch.randint(64, (n, 2), device=device).T,
+        torch.randn(n, 3, 16, head_size, device=device).bfloat16(),
+    )
+    leaf, gradient = qkv.clone().requires_grad_(), torch.randn_like(qkv[:, 0])
+    new_q, new_k = rope(positions, *leaf.unbind(1)[:2])
+    assert_rounded(new_k, reference(rope, positions, qkv[:, 1]))
+    assert_rounded(torch.autograd.grad(new_q, leaf, gradient)[0][:, 0], reference(rope, -positions, gradient))
+    rope.rotate_(positions, *qkv.unbind(1)[:2])
+    assert_same_bits(qkv, torch.stack([new_q, new_k, leaf[:, 2]], dim=1))
 
 
 def test_latent_attention_has_whole_heads_of_q_and_a_slice_of_k(device):

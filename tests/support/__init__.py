@@ -81,7 +81,7 @@ def reference_overlay(embeds, rows, first):
 
 def assert_same_bits(got, expected):
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
     torch.testing.assert_close(got.cpu().view(bits), expected.cpu().view(bits), rtol=0, atol=0)
 
 

@@ -6,24 +6,44 @@ import torch
 from torch import Tensor
 
 from prelayer._torch import check_value
-from prelayer.ops.fakes import check_device, register_fake
+from prelayer.ops.fakes import check_device, check_indices, register_fake
 
 
 def _check(positions: Tensor, head_dim: int, heads_first: bool, **rest: Any) -> None:
     tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor)}
     given = {name: tensor for name, tensor in tensors.items() if name in ("q", "k", "qkv")}
     check_device(next(iter(given.values())), positions=positions, **tensors)
-    batched = int(positions.dim() == 3)
     for name, x in given.items():
-        flat = x.dim() == batched + 2 and not heads_first
-        mismatch = f"{name} has shape {list(x.shape)}, which does not match positions of shape {list(positions.shape)}"
-        if not 1 <= positions.dim() <= 3 or not (flat or x.dim() == batched + 3):
+        _check_heads(name, x, positions, head_dim, heads_first)
+
+
+def _check_heads(name: str, x: Tensor, positions: Tensor, head_dim: int, heads_first: bool) -> None:
+    batched = int(positions.dim() == 3)
+    flat = x.dim() == batched + 2 and not heads_first
+    mismatch = f"{name} has shape {list(x.shape)}, which does not match positions of shape {list(positions.shape)}"
+    if not 1 <= positions.dim() <= 3 or not (flat or x.dim() == batched + 3):
+        raise ValueError(mismatch)
+    check_value(x.size(batched + heads_first) == positions.size(-1), mismatch.__str__)
+    check_value(
+        x.size(-1) % head_dim == 0 if flat else x.size(-1) == head_dim,
+        f"{name} has shape {list(x.shape)}, which is not made of heads of size {head_dim}".__str__,
+    )
+
+
+def _check_caches(positions: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, **rest: Any) -> None:
+    _check(positions, v=v, k_cache=k_cache, v_cache=v_cache, **rest)
+    k, head_dim, heads_first, batched = rest["k"], rest["head_dim"], rest["heads_first"], positions.dim() == 3
+    check_indices(k, slots=slots)
+    heads = k.size(-1) // head_dim if k.dim() == batched + 2 else k.size(batched + (not heads_first))
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        mismatch = f"{name} has shape {list(cache.shape)}, which does not hold the heads of k, {list(k.shape)}"
+        if cache.dim() not in (3, 4):
             raise ValueError(mismatch)
-        check_value(x.size(batched + heads_first) == positions.size(-1), mismatch.__str__)
-        check_value(
-            x.size(-1) % head_dim == 0 if flat else x.size(-1) == head_dim,
-            f"{name} has shape {list(x.shape)}, which is not made of heads of size {head_dim}".__str__,
-        )
+        check_value(cache.size(-2) == heads, mismatch.__str__)
+        check_value(name == "v_cache" or cache.size(-1) == head_dim, mismatch.__str__)
+        if cache.dtype not in (k.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
+            raise ValueError(f"{name} must have k's dtype, {k.dtype}, or be viewed as a float8; got {cache.dtype}")
+    _check_heads("v", v, positions, v_cache.size(-1), heads_first)
 
 
 def _fake(q: Tensor, k: Tensor | None, **rest: Any) -> tuple[Tensor, Tensor]:
@@ -51,4 +71,5 @@ def _backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, 
 register_fake("apply_rope", _fake)
 register_fake("apply_rope_", _check)
 register_fake("apply_rope_qkv_", _check)
+register_fake("apply_rope_and_cache_", _check_caches)
 torch.library.register_autograd("prelayer::apply_rope", _backward, setup_context=_save)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,12 +18,14 @@ from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread
 from prelayer.models.tower import Tower, is_tower
 from prelayer.ops.direct import fastest
 from prelayer.ops.tangents import refuse_tangents
+from prelayer.rotary.checks import name_wrong_type, refuse_gradients
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
 
 _apply_rope = torch.ops.prelayer.apply_rope.default
 _apply_rope_ = fastest("apply_rope_")
 _apply_rope_qkv_ = fastest("apply_rope_qkv_")
+_apply_rope_and_cache_ = fastest("apply_rope_and_cache_")
 
 
 class Rotary(nn.Module):
@@ -142,14 +143,16 @@ class Rotary(nn.Module):
         """
         positions, layout = self._arguments(positions, q, k, heads_first)
         if torch.is_grad_enabled():
-            _refuse_gradients(q=q, k=k, q_norm=q_norm, k_norm=k_norm)
+            refuse_gradients(q=q, k=k, q_norm=q_norm, k_norm=k_norm)
         try:
+            if k is not None and self.rotates_tail and q_norm is None:
+                q, layout = self._narrowed_to(k, positions, q, layout)
             if k is not None and self._widths_differ(q, k):
                 self._rotate_apart_(positions, q, k, q_norm, k_norm, eps, norm_offset, layout)
             else:
                 _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
-            _check_types(q_norm, k_norm, eps, norm_offset)
+            name_wrong_type(q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
             raise
 
     def rotate_qkv_(
@@ -168,11 +171,56 @@ class Rotary(nn.Module):
         """`rotate_` on one tensor that holds the heads of q, then of k, then of v, which is left alone."""
         positions, layout = self._arguments(positions, qkv, None, heads_first)
         if torch.is_grad_enabled():
-            _refuse_gradients(qkv=qkv, q_norm=q_norm, k_norm=k_norm)
+            refuse_gradients(qkv=qkv, q_norm=q_norm, k_norm=k_norm)
         try:
             _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
-            _check_types(q_norm, k_norm, eps, norm_offset, num_heads=num_heads, num_kv_heads=num_kv_heads)
+            name_wrong_type(
+                q_norm=q_norm,
+                k_norm=k_norm,
+                eps=eps,
+                norm_offset=norm_offset,
+                num_heads=num_heads,
+                num_kv_heads=num_kv_heads,
+            )
+            raise
+
+    def rotate_and_cache_(
+        self,
+        positions: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        *,
+        norm_offset: float = 0.0,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
+        heads_first: bool | None = None,
+    ) -> None:
+        """`rotate_`, which in the same launch stores token i's new k, and its v, in row `slots[i]` of the caches.
+
+        A cache is [blocks, page, heads, head_dim], whose row is block * page + offset, or [rows, heads, head_dim].
+        A token with a negative slot, or past the end of `slots`, is not stored. A float8 cache holds x / scale,
+        saturated; a scale is float32, one value or one for each head.
+        """
+        positions, layout = self._arguments(positions, q, k, heads_first)
+        if torch.is_grad_enabled():
+            refuse_gradients(q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, q_norm=q_norm, k_norm=k_norm)
+        if self.rotates_tail and q_norm is None and k is not None:
+            q, layout = self._narrowed_to(k, positions, q, layout)
+        try:
+            _apply_rope_and_cache_(
+                positions, q, k, v, k_cache, v_cache, slots, *layout, q_norm, k_norm, eps, norm_offset, k_scale, v_scale
+            )
+        except RuntimeError:
+            name_wrong_type(k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale)
+            name_wrong_type(q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
             raise
 
     def extra_repr(self) -> str:
@@ -198,6 +246,17 @@ class Rotary(nn.Module):
             self.scale,
             heads_first,
         )
+
+    def _narrowed_to(
+        self, k: Tensor, positions: Tensor, q: Tensor, layout: tuple[Any, ...]
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """Where k holds only the channels that turn, a view of q that does too, so that one launch serves both."""
+        width = layout[2]
+        if k.shape[-1:] != (self.rotary_dim,) or width <= self.rotary_dim or q.dim() < 2 or q.size(-1) % width:
+            return q, layout
+        heads = q if q.size(-1) == width else q.unflatten(-1, (-1, width))
+        tails = heads[..., width - self.rotary_dim :]
+        return tails, self._arguments(positions, tails, None, layout[-1])[1]
 
     def _rotate_apart_(
         self,
@@ -249,25 +308,3 @@ def _checked_device(device: Any) -> torch.device | None:
         return None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must name a device, got {show(device)}") from error
-
-
-def _check_types(q_norm: Any, k_norm: Any, eps: Any, norm_offset: Any, **counts: Any) -> None:
-    """Names an argument that torch could not convert, which it reports as a RuntimeError."""
-    for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
-        if not isinstance(norm, Tensor | None):
-            raise TypeError(f"{name} must be a tensor, got {show(norm)}") from None
-    for name, number in (("eps", eps), ("norm_offset", norm_offset)):
-        if not isinstance(number, numbers.Real):
-            raise TypeError(f"{name} must be a number, got {show(number)}") from None
-    for name, count in counts.items():
-        bounded(name, count, 0)
-
-
-def _refuse_gradients(**tensors: Any) -> None:
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {show(tensor)}")
-        if tensor.requires_grad:
-            raise ValueError(f"{name} needs gradients, which an in-place rotation cannot give: call the module instead")

@@ -89,3 +89,14 @@ def last_at_most(keys: tl.tuple, count: tl.tensor, value: tl.tensor) -> tl.tenso
 def aligned(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Tells the compiler that the addresses are multiples of 16, so that it moves whole vectors."""
     return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def channels_of(
+    heads: tl.tensor, gaps: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Pointers [heads, channels]. ALIGNED heads start on 16 bytes and have contiguous channels."""
+    if ALIGNED:
+        return aligned(heads, DTYPE)[:, None] + channel[None, :]
+    else:
+        return pointer(heads[:, None] + gaps[:, None] * channel[None, :], DTYPE)

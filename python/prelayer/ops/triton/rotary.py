@@ -12,6 +12,7 @@ from prelayer.ops.triton.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_PAIRS = 2048
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 class _Layout(NamedTuple):
@@ -24,12 +25,13 @@ class _Layout(NamedTuple):
     scale: float = 1.0
     heads_first: bool = False
 
-    def heads(self, x: Tensor, positions: Tensor) -> Tensor:
+    def heads(self, x: Tensor, positions: Tensor, width: int = 0) -> Tensor:
         """`x` as [batch, token, head, channel]."""
+        width = width or self.head_dim
         x = x if positions.dim() == 3 else x[None]
         if self.heads_first:
             return x.transpose(1, 2)
-        return x if x.dim() == 4 else x.unflatten(2, (x.size(2) // self.head_dim, self.head_dim))
+        return x if x.dim() == 4 else x.unflatten(2, (x.size(2) // width, width))
 
 
 class _Operand(NamedTuple):
@@ -44,6 +46,24 @@ class _Operand(NamedTuple):
     def is_aligned(self) -> bool:
         norm_fits = self.norm is None or (self.norm.dtype == self.source.dtype and is_aligned(self.norm))
         return norm_fits and is_aligned(self.source) and is_aligned(self.target)
+
+
+class _Write(NamedTuple):
+    v: Tensor
+    caches: tuple[Tensor, Tensor]
+    scales: tuple[Tensor | None, Tensor | None]
+    slots: Tensor
+
+    def arguments(self) -> tuple[int, ...]:
+        caches = [cache if cache.dim() == 4 else cache[:, None] for cache in self.caches]
+        num_rows = min(cache.size(0) * cache.size(1) for cache in caches)
+        arguments = *strided(self.v), *strided(self.slots), DTYPE_CODES[self.slots.dtype], len(self.slots), num_rows
+        for cache, scale in zip(caches, self.scales, strict=True):
+            arguments += *strided(cache), max(cache.size(1), 1), *((0, 0) if scale is None else strided(scale.view(-1)))
+        return arguments
+
+    def is_aligned(self) -> bool:
+        return all(map(is_aligned, (self.v, *self.caches)))
 
 
 def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -70,6 +90,15 @@ def apply_rope_qkv_(positions: Tensor, qkv: Tensor, num_heads: int, num_kv_heads
     _in_place(positions, [q, k], layout, *rest[8:])
 
 
+def apply_rope_and_cache_(
+    positions: Tensor, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Any
+) -> None:
+    _checks.apply_rope_and_cache_(positions, q, k, v, k_cache, v_cache, slots, *rest)
+    layout, (k_scale, v_scale) = _Layout(*rest[:8]), (*rest[12:], None, None)[:2]
+    write = _Write(layout.heads(v, positions, v_cache.size(-1)), (k_cache, v_cache), (k_scale, v_scale), slots)
+    _in_place(positions, [layout.heads(x, positions) for x in (q, k)], layout, *rest[8:12], write=write)
+
+
 def _in_place(
     positions: Tensor,
     tensors: list[Tensor],
@@ -78,9 +107,11 @@ def _in_place(
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
     norm_offset: float = 0.0,
+    *,
+    write: _Write | None = None,
 ) -> None:
     operands = [_Operand(x, x, norm) for x, norm in zip(tensors, (q_norm, k_norm), strict=False)]
-    _launch(positions, operands, layout, eps, norm_offset)
+    _launch(positions, operands, layout, eps, norm_offset, write=write)
 
 
 def _launch(
@@ -90,21 +121,23 @@ def _launch(
     eps: float = 0.0,
     norm_offset: float = 0.0,
     transposed: bool = False,
+    write: _Write | None = None,
 ) -> None:
-    operands = [operand for operand in operands if operand.source.numel()]
-    if not operands:
+    if not any(operand.source.numel() for operand in operands):
         return
     q = operands[0].source
     positions = positions if positions.dim() == 3 else positions.view(-1, 1, positions.size(-1))
     num_pairs, num_heads = len(layout.frequencies), sum(operand.source.size(2) for operand in operands)
     norm = any(operand.norm is not None for operand in operands)
-    copies_rest = 2 * num_pairs < layout.head_dim and (norm or q is not operands[0].target)
+    copies_rest = 2 * num_pairs < layout.head_dim and (norm or write is not None or q is not operands[0].target)
     pairs, channels = triton.next_power_of_2(num_pairs), triton.next_power_of_2(layout.head_dim)
-    heads = max(_TILE_PAIRS // (channels // 2 if norm or copies_rest else max(pairs, 16)), 1)
+    v_dim = write.v.size(3) if write else 1
+    heads = _TILE_PAIRS // max(channels // 2 if norm or copies_rest else pairs, triton.next_power_of_2(v_dim) // 2, 16)
     with on_device_of(q):
         rotary_kernel[(q.size(0) * q.size(1), triton.cdiv(num_heads, heads))](
             *operands[0].arguments(),
             *(operands[1].arguments() if operands[1:] else (0,) * 14),
+            *(write.arguments() if write else (0,) * 26),
             *strided(positions),
             DTYPE_CODES[positions.dtype],
             *strided(layout.frequencies),
@@ -130,4 +163,8 @@ def _launch(
             HEADS=heads,
             PAIRS=pairs,
             CHANNELS=channels,
+            FLOAT8=_MANTISSA_BITS.get(write.caches[0].dtype, 0) if write else 0,
+            CACHE_ALIGNED=write is not None and write.is_aligned(),
+            V_DIM=v_dim if write else 0,
+            V_CHANNELS=triton.next_power_of_2(v_dim),
         )

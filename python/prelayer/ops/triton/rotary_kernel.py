@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from prelayer.ops.triton.cache import find_heads, store_in_cache
 from prelayer.ops.triton.memory import (
     FLOAT16,
     FLOAT32,
     aligned,
+    channels_of,
     kernel,
     pointer,
     read_index,
@@ -52,17 +54,6 @@ def _turn(positions: tl.tuple, num_dims: tl.tensor, axes: tl.tensor, frequency: 
 
 
 @triton.jit
-def _channels(
-    heads: tl.tensor, gaps: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    """Pointers [heads, channels]. ALIGNED heads start on 16 bytes and have contiguous channels."""
-    if ALIGNED:
-        return aligned(heads, DTYPE)[:, None] + channel[None, :]
-    else:
-        return pointer(heads[:, None] + gaps[:, None] * channel[None, :], DTYPE)
-
-
-@triton.jit
 def _weights(
     norm: tl.tuple, channel: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
@@ -96,6 +87,14 @@ def _head(is_q: tl.tensor, q: tl.tuple, k: tl.tuple, batch: tl.tensor, token: tl
     return start + head * tl.where(is_q, q[3], k[3]), tl.where(is_q, q[4], k[4])
 
 
+@triton.jit
+def _store(
+    place: tl.tuple, channel: tl.tensor, live: tl.tensor, x: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> None:
+    heads, gaps, exists = place
+    tl.store(channels_of(heads, gaps, channel, DTYPE, ALIGNED), x, exists & live[None, :])
+
+
 # fmt: off
 @kernel
 def rotary_kernel(
@@ -105,6 +104,12 @@ def rotary_kernel(
     k: tl.int64, k_batch: tl.int64, k_token: tl.int64, k_head: tl.int64, k_channel: tl.int64,
     ko: tl.int64, ko_batch: tl.int64, ko_token: tl.int64, ko_head: tl.int64, ko_channel: tl.int64,
     k_heads: tl.int64, k_norm: tl.int64, k_norm_stride: tl.int64, k_norm_type: tl.int64,
+    v: tl.int64, v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64, v_channel: tl.int64,
+    slots: tl.int64, slots_stride: tl.int64, slots_type: tl.int64, num_slots: tl.int64, num_rows: tl.int64,
+    kc: tl.int64, kc_block: tl.int64, kc_offset: tl.int64, kc_head: tl.int64, kc_channel: tl.int64, kc_page: tl.int64,
+    k_scale: tl.int64, k_scale_stride: tl.int64,
+    vc: tl.int64, vc_block: tl.int64, vc_offset: tl.int64, vc_head: tl.int64, vc_channel: tl.int64, vc_page: tl.int64,
+    v_scale: tl.int64, v_scale_stride: tl.int64,
     at: tl.int64, at_axis: tl.int64, at_batch: tl.int64, at_token: tl.int64, at_type: tl.int64,
     frequencies: tl.int64, frequency_stride: tl.int64, axes: tl.int64, axes_row: tl.int64, axes_column: tl.int64,
     num_tokens: tl.int64, num_dims: tl.int64, transposed: tl.int64, scale: tl.float32, eps: tl.float32,
@@ -113,8 +118,9 @@ def rotary_kernel(
     READS_ADJACENT: tl.constexpr, WRITES_ADJACENT: tl.constexpr, TWO_ANGLES: tl.constexpr,
     NORM: tl.constexpr, COPIES_REST: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, CHANNELS: tl.constexpr,
+    FLOAT8: tl.constexpr, CACHE_ALIGNED: tl.constexpr, V_DIM: tl.constexpr, V_CHANNELS: tl.constexpr,
 ) -> None:
-    """HEADS, PAIRS and CHANNELS are the sizes of tiles, which are powers of two."""
+    """HEADS, PAIRS and the CHANNELS are the sizes of tiles, which are powers of two. A V_DIM of 0 means no cache."""
     # fmt: on
     batch = (tl.program_id(0) // num_tokens.to(tl.int32)).to(tl.int64)
     token = tl.program_id(0) - batch * num_tokens
@@ -129,16 +135,17 @@ def rotary_kernel(
     pair, both, channel = tl.arange(0, PAIRS), tl.arange(0, 2 * PAIRS), tl.arange(0, CHANNELS)
     is_pair, is_member, in_head = pair < NUM_PAIRS, both < 2 * NUM_PAIRS, channel < HEAD_DIM
     if COPIES_REST:
-        whole = tl.load(_channels(source, source_gap, channel, DTYPE, ALIGNED), exists & in_head[None, :], 0.0)
+        whole = tl.load(channels_of(source, source_gap, channel, DTYPE, ALIGNED), exists & in_head[None, :], 0.0)
     if READS_ADJACENT:
-        addresses = _channels(source, source_gap, OFFSET + both, DTYPE, ALIGNED)
+        addresses = channels_of(source, source_gap, OFFSET + both, DTYPE, ALIGNED)
         members = tl.load(addresses, exists & is_member[None, :], 0.0)
         first, second = tl.split(tl.reshape(members.to(tl.float32), (HEADS, PAIRS, 2)))
         first_channel, second_channel = OFFSET + 2 * pair, OFFSET + 2 * pair + 1
     else:
         first_channel, second_channel = OFFSET + pair, OFFSET + NUM_PAIRS + pair
-        first = tl.load(_channels(source, source_gap, first_channel, DTYPE, ALIGNED), exists & is_pair[None, :], 0.0)
-        second = tl.load(_channels(source, source_gap, second_channel, DTYPE, ALIGNED), exists & is_pair[None, :], 0.0)
+        live = exists & is_pair[None, :]
+        first = tl.load(channels_of(source, source_gap, first_channel, DTYPE, ALIGNED), live, 0.0)
+        second = tl.load(channels_of(source, source_gap, second_channel, DTYPE, ALIGNED), live, 0.0)
         first, second = first.to(tl.float32), second.to(tl.float32)
 
     positions = at + batch * at_batch + token * at_token, at_axis, at_type
@@ -169,13 +176,35 @@ def rotary_kernel(
     second_out = (second * (cos2 * scale)[None, :] + first * (sin2 * scale)[None, :]).to(DTYPE)
 
     tl.debug_barrier()  # in place, every store must stay behind every load
+    place = target, target_gap, exists
     if COPIES_REST:
         still = in_head & ((channel < OFFSET) | (channel >= OFFSET + 2 * NUM_PAIRS))
-        tl.store(_channels(target, target_gap, channel, DTYPE, ALIGNED), whole, exists & still[None, :])
+        _store(place, channel, still, whole, DTYPE, ALIGNED)
     if WRITES_ADJACENT:
         joined = tl.reshape(tl.join(first_out, second_out), (HEADS, 2 * PAIRS))
-        tl.store(_channels(target, target_gap, OFFSET + both, DTYPE, ALIGNED), joined, exists & is_member[None, :])
+        _store(place, OFFSET + both, is_member, joined, DTYPE, ALIGNED)
     else:
-        tl.store(_channels(target, target_gap, OFFSET + pair, DTYPE, ALIGNED), first_out, exists & is_pair[None, :])
-        later = OFFSET + NUM_PAIRS + pair
-        tl.store(_channels(target, target_gap, later, DTYPE, ALIGNED), second_out, exists & is_pair[None, :])
+        _store(place, OFFSET + pair, is_pair, first_out, DTYPE, ALIGNED)
+        _store(place, OFFSET + NUM_PAIRS + pair, is_pair, second_out, DTYPE, ALIGNED)
+
+    if V_DIM:
+        flat = tl.program_id(0).to(tl.int64)
+        row = read_index((slots, slots_stride, slots_type), flat, flat < num_slots)
+        if (flat < num_slots) & (row >= 0) & (row < num_rows) & ((tl.program_id(1) + 1) * HEADS > q_heads):
+            is_k = (number >= q_heads) & (number < q_heads + k_heads)
+            k_cache = kc, kc_block, kc_offset, kc_head, kc_channel, kc_page
+            cache = find_heads(k_cache, (k_scale, k_scale_stride), row, head, is_k)
+            if COPIES_REST:
+                store_in_cache(cache, channel, still, whole, FLOAT8, CACHE_ALIGNED)
+            if WRITES_ADJACENT:
+                store_in_cache(cache, OFFSET + both, is_member, joined, FLOAT8, CACHE_ALIGNED)
+            else:
+                store_in_cache(cache, OFFSET + pair, is_pair, first_out, FLOAT8, CACHE_ALIGNED)
+                store_in_cache(cache, OFFSET + NUM_PAIRS + pair, is_pair, second_out, FLOAT8, CACHE_ALIGNED)
+            column = tl.arange(0, V_CHANNELS)
+            start = v + batch * v_batch + token * v_token + head * v_head
+            sources = channels_of(start, tl.zeros_like(start) + v_channel, column, DTYPE, CACHE_ALIGNED)
+            values = tl.load(sources, is_k[:, None] & (column < V_DIM)[None, :], 0.0)
+            v_cache = vc, vc_block, vc_offset, vc_head, vc_channel, vc_page
+            cache = find_heads(v_cache, (v_scale, v_scale_stride), row, head, is_k)
+            store_in_cache(cache, column, column < V_DIM, values, FLOAT8, CACHE_ALIGNED)

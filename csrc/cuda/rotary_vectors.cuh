@@ -1,0 +1,277 @@
+// The rotation and the cache write, by vectors. rotary_plan.h shows what a thread holds.
+//
+// A thread asks for its heads first. While they arrive, a token's threads work out each of its sines once, into shared
+// memory. With very few tokens only the wait counts, so there a warp has one head, and each thread finds its own sines.
+#pragma once
+
+#include <cmath>
+
+#include "overlap.cuh"
+#include "packs.cuh"
+#include "rotary_plan.h"
+
+namespace prelayer::cuda {
+
+constexpr int kMaxRotaryThreads = 256;
+
+// How a kernel shares out the work: a vector has V channels, and a thread kHeads heads.
+template <typename Element, int kVector, int kHeadsPerThread, bool kStreams = false, int kBlocks = 1>
+struct Tiling {
+  using T = Element;
+  static constexpr int V = kVector;
+  static constexpr int kHeads = kHeadsPerThread;
+  static constexpr bool kStreaming = kStreams;
+  static constexpr int kMinBlocks = kBlocks;
+  static constexpr bool kOwnAngles = V == 2;
+};
+
+__device__ __forceinline__ float load_position(const char* address, DType dtype) {
+  const bool wide = dtype == DType::kInt64;
+  return position_of(Words(address, wide), dtype);
+}
+
+// A thread's own pairs, in a warp that has one token.
+class OwnAngles {
+ public:
+  __device__ __forceinline__ OwnAngles(const RotaryPlan& plan, uint32_t token, bool turns) {
+    const uint32_t first = turns ? 2 * threadIdx.x : 0;
+    // Lanes fetch all the axes and pass them round, so that a position need not wait for its pair's axis.
+    const char* position = plan.positions.head(blockIdx.z, token, min(threadIdx.x, plan.num_dims - 1));
+    position_ = Words(position, plan.position_dtype == DType::kInt64);
+    frequencies_ = Pack<float, 2>::load(plan.frequencies + first);
+    if (plan.num_dims > 1) axes_ = Pack<float, 2>::load(plan.axes + first);
+  }
+
+  __device__ __forceinline__ void find(const RotaryPlan& plan) {
+    const float mine = position_of(position_, plan.position_dtype), position = threadIdx.x < plan.num_dims ? mine : NAN;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float frequency = bit_cast<float>(frequencies_.words[i]);
+      const CosSin turn =
+          cos_sin(__shfl_sync(kAllLanes, position, min(axes_.words[i], uint32_t{kWarp - 1})) * frequency);
+      rows_[0][i] = turn.cos * plan.scale, rows_[1][i] = turn.sin * plan.sine_scale;
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void read(uint32_t row, float (&values)[2]) const {
+    values[0] = rows_[row][0], values[1] = rows_[row][1];
+  }
+
+ private:
+  Words position_;
+  Pack<float, 2> frequencies_;
+  Pack<float, 2> axes_{};
+  float rows_[2][2];
+};
+
+// A token's rows in shared memory: cos and sin of the first members, then of the second. A lane reads half of its V
+// values from each half of a row, which avoids bank conflicts.
+template <int V, bool kAnyPairing>
+class SharedAngles {
+ public:
+  __device__ __forceinline__ SharedAngles(const RotaryPlan& plan, uint32_t token, bool)
+      : token_(token), num_pairs_(plan.num_pairs) {
+    extern __shared__ __align__(16) float shared[];
+    rows_ = shared + threadIdx.z * 2 * plan.num_angles;
+  }
+
+  __device__ __forceinline__ void find(const RotaryPlan& plan) {
+    PRELAYER_NO_UNROLL
+    for (uint32_t i = threadIdx.y * blockDim.x + threadIdx.x; i < plan.num_angles; i += blockDim.x * blockDim.y) {
+      const uint32_t member = kAnyPairing && i >= num_pairs_, pair = i - member * num_pairs_;
+      const uint32_t axis = plan.num_dims > 1 ? plan.axes[i] : 0;
+      const float frequency = plan.frequencies[pair];
+      const char* position = plan.positions.head(blockIdx.z, token_, min(axis, plan.num_dims - 1));
+      const float angle = load_position(position, plan.position_dtype) * (axis < plan.num_dims ? frequency : NAN);
+      const CosSin turn = cos_sin(angle);
+      uint32_t place = pair / (V / 2) % 2 * (num_pairs_ / 2) + pair / V * (V / 2) + pair % (V / 2);
+      if (kAnyPairing && plan.pairs_within_vectors) place = pair;
+      const uint32_t sine_member = kAnyPairing ? member ^ plan.swaps_sines : 0;
+      rows_[2 * member * num_pairs_ + place] = turn.cos * plan.scale;
+      rows_[(2 * sine_member + 1) * num_pairs_ + place] = turn.sin * plan.sine_scale;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void read(uint32_t row, float (&values)[V]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* from = rows_ + row * num_pairs_ + half * (num_pairs_ / 2) + threadIdx.x * (V / 2);
+      Pack<float, V / 2>::load(from).widen(values + half * (V / 2));
+    }
+  }
+
+ private:
+  uint32_t token_;
+  uint32_t num_pairs_;
+  float* rows_;
+};
+
+// A lane's norm weights, as floats or as T.
+template <typename T, int V>
+class Weights {
+ public:
+  // `at` is in bytes of T, as for the head itself.
+  __device__ __forceinline__ void load(const Part& part, const uint32_t (&at)[2]) {
+#pragma unroll
+    for (int v = 0; v < 2; ++v) {
+      if (is_narrow(part)) {
+        const auto pack = Pack<T, V>::load(part.norm + at[v]);
+        memcpy(floats_[v].words, pack.words, sizeof pack);
+      } else {
+        floats_[v] = Pack<float, V>::load(part.norm + at[v] * (sizeof(float) / sizeof(T)));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void widen(const Part& part, float offset, bool unzips, float (&out)[2][V]) {
+#pragma unroll
+    for (int v = 0; v < 2; ++v) {
+      Pack<T, V> pack;
+      memcpy(pack.words, floats_[v].words, sizeof pack);
+      if (is_narrow(part)) pack.widen(out[v]), floats_[v] = Pack<float, V>::narrow(out[v]);
+    }
+    if (unzips) unzip(floats_);
+#pragma unroll
+    for (int i = 0; i < 2 * V; ++i) out[i / V][i % V] = offset + bit_cast<float>(floats_[i / V].words[i % V]);
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_narrow(const Part& part) { return sizeof(T) == 2 && !part.norm_is_float; }
+
+  Pack<float, V> floats_[2];
+};
+
+// One over the root mean square of a head. The sum is one tree for every V, so that a token's result does not depend
+// on how many others there are.
+template <int V>
+__device__ __forceinline__ float norm_factor(const RotaryPlan& plan, const float (&x)[2][V], uint32_t num_lanes) {
+  float sums[V / 2];
+#pragma unroll
+  for (int i = 0; i < V; i += 2) {
+    const float first = fmaf(x[0][i + 1], x[0][i + 1], __fmul_rn(x[0][i], x[0][i]));
+    sums[i / 2] = fmaf(x[1][i + 1], x[1][i + 1], fmaf(x[1][i], x[1][i], first));
+  }
+  float sum = sums[0];
+  if constexpr (V >= 4) sum += sums[1];
+  if constexpr (V == 8) sum += sums[2] + sums[3];
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    if (distance >= 8 && distance >= num_lanes) break;
+    const float other = __shfl_xor_sync(kAllLanes, sum, distance);
+    if (distance < num_lanes) sum += other;
+  }
+  return rsqrtf(fmaf(sum, plan.inverse_head_dim, plan.eps));
+}
+
+// Turns x, the first and the second members, into `packs`. The roundings are spelled out, to be alike in every kernel.
+template <typename T, int V, typename Angles>
+__device__ __forceinline__ void turn_pairs(const Angles& angles, bool two_angles, const float (&x)[2][V],
+                                           Pack<T, V> (&packs)[2]) {
+  float cos[V], sin[V], y[V];
+  angles.read(0, cos), angles.read(1, sin);
+#pragma unroll
+  for (int i = 0; i < V; ++i) y[i] = fmaf(x[0][i], cos[i], -__fmul_rn(x[1][i], sin[i]));
+  packs[0] = Pack<T, V>::narrow(y);
+  if (two_angles) angles.read(2, cos), angles.read(3, sin);
+#pragma unroll
+  for (int i = 0; i < V; ++i) y[i] = fmaf(x[1][i], cos[i], __fmul_rn(x[0][i], sin[i]));
+  packs[1] = Pack<T, V>::narrow(y);
+}
+
+// Without kAnyPairing, pairs are halves with one angle. With kNorm, blockDim.x is a power of two.
+template <typename Tile, bool kAnyPairing, bool kNorm, bool kCache>
+__global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
+    vector_kernel(const __grid_constant__ RotaryPlan plan) {
+  using T = Tile::T;
+  constexpr int V = Tile::V, kHeads = Tile::kHeads;
+  constexpr bool kOwnAngles = Tile::kOwnAngles, kInPlace = kNorm || kCache;
+
+  const uint32_t lane = threadIdx.x, row = blockIdx.y * blockDim.y + threadIdx.y;
+  const uint32_t wanted = kOwnAngles ? blockIdx.x : blockIdx.x * blockDim.z + threadIdx.z;
+  const uint32_t token = kOwnAngles ? wanted : min(wanted, plan.num_tokens - 1);
+  const bool is_q = row < plan.first_k_row, is_v = kCache & (row >= plan.first_v_row);
+  const bool turns = (lane < plan.turning_lanes) & !is_v;
+  const Part& part = plan.parts[!is_q + is_v];
+  const Lanes& lanes = plan.lanes[!turns + is_v];
+  const uint32_t first_head = (row - part.first_row) * kHeads;
+  const int32_t heads_left = part.num_heads - first_head;
+  const int32_t count = (token == wanted) & (lane < part.num_lanes) ? heads_left : 0;
+  const Spacing reads = lanes.reads, writes = kAnyPairing ? lanes.writes : reads;
+  const uint32_t from[] = {reads.first + lane * reads.step, reads.first + lane * reads.step + reads.gap};
+  const uint32_t to[] = {writes.first + lane * writes.step, writes.first + lane * writes.step + writes.gap};
+  const NarrowHeads &in = part.in, &out = kInPlace ? part.in : part.out;
+  const char* input = in.head(blockIdx.z, token, first_head);
+  char* output = out.head(blockIdx.z, token, first_head);
+  const bool normed = kNorm & (count > 0) & (part.norm != nullptr);
+  const bool unzips = kAnyPairing & turns & (plan.reads_adjacent != 0);
+  const bool zips = kAnyPairing & turns & (plan.writes_adjacent != 0);
+
+  wait_for_inputs(input + from[0]);
+  std::conditional_t<kOwnAngles, OwnAngles, SharedAngles<V, kAnyPairing>> angles(plan, token, turns);
+  Pack<T, V> heads[kHeads][2];
+  if constexpr (kNorm) memset(heads, 0, sizeof heads);  // idle lanes add to the sum
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    const char* head = input + uint64_t{in.head_stride} * h;
+    if (h < count) heads[h][0] = Pack<T, V>::load(head + from[0]), heads[h][1] = Pack<T, V>::load(head + from[1]);
+  }
+  Weights<T, V> raw_weights;
+  if (normed) raw_weights.load(part, from);
+  Words slot;  // -1
+  float scales[kHeads];
+  if (const uint32_t number = blockIdx.z * plan.num_tokens + token; kCache & !is_q & (number < plan.slots.count)) {
+    slot = plan.slots.values.read(number);
+    if (is_float8(plan.cache_dtype)) {
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h)
+        scales[h] = part.cache.scale(min(first_head + h, static_cast<uint32_t>(part.num_heads - 1)));
+    }
+  }
+  angles.find(plan);  // its barrier also keeps the stores to a head behind all its loads
+
+  float weights[2][V];
+  if (normed) raw_weights.widen(part, plan.norm_offset, unzips, weights);
+  const bool two_angles = kAnyPairing && !kOwnAngles && plan.num_angles != plan.num_pairs;
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    if (!kNorm && h >= count) break;
+    Pack<T, V>(&packs)[2] = heads[h];
+    if (unzips) unzip(packs);
+    float x[2][V];
+    packs[0].widen(x[0]), packs[1].widen(x[1]);
+    if constexpr (kNorm) {
+      const float factor = norm_factor(plan, x, kOwnAngles ? kWarp : blockDim.x);
+      if (normed) {
+#pragma unroll
+        for (int i = 0; i < 2 * V; ++i) x[i / V][i % V] = __fmul_rn(x[i / V][i % V], factor * weights[i / V][i % V]);
+      }
+    }
+    if (turns) {
+      turn_pairs(angles, two_angles, x, packs);
+      if (zips) zip(packs);
+    } else if (normed) {
+      packs[0] = Pack<T, V>::narrow(x[0]), packs[1] = Pack<T, V>::narrow(x[1]);
+    }
+    if ((h < count) & (!kInPlace | turns | normed)) {
+      char* head = output + uint64_t{out.head_stride} * h;
+      packs[0].store(head + to[0], Tile::kStreaming), packs[1].store(head + to[1], Tile::kStreaming);
+    }
+  }
+
+  const int64_t cache_row = slot.integer(plan.slots.values.wide);
+  if (!kCache || is_q || count <= 0 || !plan.slots.is_row(cache_row)) return;
+  char* head = part.cache.head(cache_row, first_head);
+#pragma unroll
+  for (int h = 0; h < kHeads && h < count; ++h, head += part.cache.head_stride) {
+    if (is_float8(plan.cache_dtype)) {
+      const Float8Scale scale(scales[h]);
+      scale.store(heads[h], plan.cache_dtype, head + to[0] / sizeof(T), head + to[1] / sizeof(T));
+    } else {
+      heads[h][0].store(head + to[0], Tile::kStreaming), heads[h][1].store(head + to[1], Tile::kStreaming);
+    }
+  }
+}
+
+}  // namespace prelayer::cuda

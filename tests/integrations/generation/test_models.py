@@ -5,6 +5,7 @@ import torch
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
 from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers.patching import rotation
 from support.adapters import random_model
 from support.causal_models import CAUSAL_TYPES, HIDDEN, WINDOW, tiny_causal
 from support.generation import alone, tokens_of
@@ -155,3 +156,14 @@ def test_an_embedding_that_changes_one_id_is_not_bypassed():
     before = alone(model, request, 4)
     model.get_input_embeddings().register_forward_hook(lambda module, args, rows: rows + (args[0] == 151)[..., None])
     assert serve(model, [request]) == [alone(model, request, 4)] != [before]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text"])
+def test_a_prompt_is_normed_rotated_and_stored_in_one_launch(monkeypatch, model_type):
+    model, request, tokens = tiny_causal(model_type), Request(list(range(1, 31))), []
+    own = rotation._apply_rope_and_cache_
+    monkeypatch.setattr(rotation, "_apply_rope_and_cache_", lambda *a: (tokens.append(a[1].size(2)), own(*a)))
+    results = generate(model, [request], max_new_tokens=6, max_batch_tokens=17)
+    assert tokens_of(results) == [alone(model, request)]
+    kinds = getattr(model.config, "layer_types", None) or ["full_attention"] * model.config.num_hidden_layers
+    assert tokens.count(17) == tokens.count(13) == kinds.count("full_attention") > 0

@@ -200,6 +200,11 @@ class Pager:
         keys, values = self._of_layer[layer].update(k, v, layer, read, written)
         return keys, values
 
+    def rows(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, each [rows, heads, width]."""
+        keys, values = self._of_layer[layer]._kv_token_views[layer]
+        return keys, values
+
     def pages(self, layer: int) -> tuple[Tensor, Tensor]:
         """The layer's keys and values, each [blocks, page, heads, width]."""
         if layer not in self._pages:

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation.batch import Batch, Segment
 from prelayer.integrations.transformers.internals import CachedLayer, Pager
+from prelayer.integrations.transformers.patching.rotation import RotatingCache
 
 NAME = "prelayer"  # it has no mask function, so a model builds no mask
 
@@ -45,7 +46,7 @@ class Layers(NamedTuple):
     fits_flash: bool
 
 
-class StepAttention:
+class StepAttention(RotatingCache):
     """The model calls `update` and then this object, layer after layer, with tensors of [1, heads, tokens, width]."""
 
     def __init__(self, layers: Layers, pager: Pager, batch: Batch, uses_flash: bool) -> None:
@@ -59,9 +60,16 @@ class StepAttention:
         batch, new = self._batch, (k[0].transpose(0, 1), v[0].transpose(0, 1))
         self._latest = index, *new
         if not batch.segments:
+            self.rotate_(k, v)
             return k, v
+        written, read = batch["written", layer.window], batch["read", layer.window]
+        stores = self.waiting and not layer.window  # a window's ring is read before it is written
+        is_stored = self.rotate_(k, v, (*self._pager.rows(index), written) if stores else None)
         k, v = (t[batch.num_paged :] for t in new)
-        k, v = self._pager.exchange(index, k, v, batch["written", layer.window], batch["read", layer.window])
+        if not is_stored:
+            k, v = self._pager.exchange(index, k, v, written[batch.num_paged :], read)
+        elif len(read):
+            k, v = (rows.index_select(0, read) for rows in self._pager.rows(index))
         return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
 
     def __call__(

@@ -97,7 +97,10 @@ class Batch:
     def _put_gathered(
         self, pager: Pager, window: int, chunks: Sequence[Chunk], starts: Sequence[int], pads_keys: bool
     ) -> None:
-        self.put(("written", window), itertools.chain.from_iterable(pager.rows_written(window, c) for c in chunks))
+        written = (pager.rows_written(window, chunk) for chunk in chunks)
+        self.put(
+            ("written", window), itertools.chain([-1] * self.num_paged, *written)
+        )  # the paged kernel stores its own
         has_past = any(chunk.past for chunk in chunks)
         rows = [pager.rows_read(window, chunk) if has_past else [0] * chunk.length for chunk in chunks]
         self.put(("key counts", window), map(len, rows))

@@ -37,13 +37,14 @@ class _Product(nn.Module):
         return self.row + x[..., torch.arange(len(self.row)) % x.size(-1)] * self.row.flip(0)
 
 
-class _Cache:
+class _Cache(rotation.RotatingCache):
     """Keeps the very tensors that it is given, as a real one may."""
 
     def __init__(self, seen: list[Tensor]) -> None:
         self.seen = seen
 
     def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.rotate_(k, v)
         self.seen += [k, v]
         return k, v
 
@@ -87,7 +88,8 @@ class _Trial:
         self._shape = *[1] * (not of_tower), _TOKENS, first.in_features
         known = {"position_embeddings": tables, "position_ids": torch.arange(_TOKENS)[None], "shared_kv_states": {}}
         known |= {"cu_seqlens": torch.tensor([0, _TOKENS], dtype=torch.int32)}
-        known |= dict.fromkeys(("cache", "past_key_values", "layer_past"), _Cache(self._seen))
+        self._cache = _Cache(self._seen)
+        known |= dict.fromkeys(("cache", "past_key_values", "layer_past"), self._cache)
         _, *parameters = inspect.signature(self._module.forward).parameters.values()
         self._arguments = {
             p.name: known.get(p.name)
@@ -102,29 +104,34 @@ class _Trial:
         for name in norms:
             classes.move(children[name], classes.subclass(classes.own_class(children[name]), rotation.norm_overrides))
         for flow in [*(Flow((), norms, offset) for offset in (0.0, 1.0) if norms), Flow(())]:
-            try:
-                got, sources = self._run(flow)
-            except Exception:  # as for a norm that spans several heads
-                continue
-            if len(got) == len(self._expected) and all(map(_agree, got, self._expected)):
-                yield flow._replace(sources=sources)
+            if (sources := self._sources_if_right(flow)) is not None:
+                may_wait = self._sources_if_right(flow._replace(may_wait=True)) is not None
+                yield flow._replace(sources=sources, may_wait=may_wait)
+
+    def _sources_if_right(self, flow: Flow) -> tuple[str, ...] | None:
+        try:
+            got, sources = self._run(flow)
+        except Exception:  # as for a norm that spans several heads
+            return None
+        return sources if len(got) == len(self._expected) and all(map(_agree, got, self._expected)) else None
 
     def _run(self, flow: Flow | None) -> tuple[list[Tensor], tuple[str, ...]]:
         """All that was seen, and the children whose results were turned."""
         sources: list[str] = []
         self._seen.clear()
         self._results.clear()
-        self.turns = False
+        self.turns, self._cache.waiting = False, None
 
         def watch(inputs: list[Tensor], outputs: list[Tensor]) -> None:
             self.turns = True
-            self._seen += [x.clone() for x in outputs]
+            self._seen += outputs
             memory = {x.untyped_storage().data_ptr() for x in inputs}
             sources.extend(name for name, x in self._results if x.untyped_storage().data_ptr() in memory)
 
         norms = tuple(getattr(self._module, name) for name in (flow.norms if flow else ()))
         hidden = wave(*self._shape)
-        output = self._module.forward(hidden, **self._arguments, prelayer_call=Call(flow, norms, watcher=watch))
+        planned = Call(flow, norms, self._cache if flow and flow.may_wait else None, watcher=watch)
+        output = self._module.forward(hidden, **self._arguments, prelayer_call=planned)
         outputs = [x for x in (output if isinstance(output, tuple) else [output]) if isinstance(x, Tensor)]
         return [*self._seen, hidden, *outputs], tuple(dict.fromkeys(sources))
 

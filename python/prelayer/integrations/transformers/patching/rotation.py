@@ -23,6 +23,7 @@ FLOW = "prelayer_flow"  # the attention's attribute
 
 _apply_rope = torch.ops.prelayer.apply_rope.default
 _apply_rope_ = fastest("apply_rope_")
+_apply_rope_and_cache_ = fastest("apply_rope_and_cache_")
 
 
 class Flow(NamedTuple):
@@ -31,6 +32,26 @@ class Flow(NamedTuple):
     sources: tuple[str, ...]  # the children whose results they are
     norms: tuple[str, ...] = ()  # of those, the ones that the op stands in for
     norm_offset: float = 0.0
+    may_wait: bool = False  # nothing reads them until k is handed to the cache
+
+
+class RotatingCache:
+    """A KV cache to which the rotation is left, so that one launch also stores. `update` must call `rotate_`."""
+
+    waiting: tuple[Any, ...] | None = None  # the arguments of apply_rope_
+
+    def rotate_(self, k: Tensor, v: Tensor, rows: tuple[Tensor, Tensor, Tensor] | None = None) -> bool:
+        """Runs the rotation that waits, if any. True if that stored k and v in `rows`: two caches, and the slots."""
+        if self.waiting is None:
+            return False
+        (positions, q, waiting_k, *rest), self.waiting = self.waiting, None
+        if k is not waiting_k:
+            raise RuntimeError("attention no longer caches the k that it rotates, as it did at patch: patch it again")
+        if rows is None:
+            _apply_rope_(positions, q, k, *rest)
+        else:
+            _apply_rope_and_cache_(positions, q, k, v, *rows, *rest, None, None)
+        return rows is not None
 
 
 @dataclasses.dataclass
@@ -39,6 +60,7 @@ class Call:
 
     flow: Flow | None  # None: q and k are copied
     norms: tuple[Any, ...] = ()
+    cache: RotatingCache | None = None
     put_off: dict[int, Any] = dataclasses.field(default_factory=dict)  # norms, by the address of their input
     angles: Angles | None = None
     watcher: Callable[[list[Tensor], list[Tensor]], None] | None = None  # sees what is turned, before and after
@@ -64,8 +86,8 @@ def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, A
             output = twin(self, *args, **kwargs)
         finally:
             CALL.reset(token)
-        if call.put_off:
-            raise RuntimeError(f"a {base.__name__} no longer rotates what it norms, as it did at patch: patch it again")
+        if call.put_off or (call.cache is not None and call.cache.waiting):
+            raise RuntimeError(f"a {base.__name__} no longer treats q and k as it did at patch: patch it again")
         return output
 
     return forward
@@ -97,7 +119,8 @@ def _planned(attention: nn.Module, *arguments: Any) -> Call:
         if flow.norms and (attention.training or not _have_tables(arguments)):
             continue
         if all(_is_plain(children.get(name)) for name in flow.sources):
-            return Call(flow, tuple(children[name] for name in flow.norms))
+            caches = [given for given in arguments if isinstance(given, RotatingCache)] if flow.may_wait else ()
+            return Call(flow, tuple(children[name] for name in flow.norms), *caches[:1])
     return Call(None)
 
 
@@ -158,7 +181,11 @@ def _turned(call: Call, angles: Angles, turn: Any, heads_first: bool, q: Any, k:
         refuse_tangents(q=q, k=k)
         return list(_apply_rope(*arguments)[: 1 + (k is not None)])
     weights = (None if norm is None else norm.weight for norm in (q_norm, k_norm))
-    _apply_rope_(*arguments, *weights, q_eps or 0.0, call.flow.norm_offset)
+    in_place = *arguments, *weights, q_eps or 0.0, call.flow.norm_offset
+    if call.cache is not None and k is not None and heads_first and not call.cache.waiting:
+        call.cache.waiting = in_place
+    else:
+        _apply_rope_(*in_place)
     outputs = [q] if k is None else [q, k]
     for x in outputs if pending else ():
         pending.pop(x.data_ptr(), None)

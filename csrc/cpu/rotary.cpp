@@ -1,4 +1,5 @@
-// For each token: the sines once, then each head through two small float arrays, one for each member of the pairs.
+// For each token: the sines once, then each head. The usual layouts in 16 bits go a couple of channels at a time, and
+// the others through two small float arrays, one for each member of the pairs.
 #include "../rotary.h"
 
 #include <algorithm>
@@ -20,15 +21,35 @@ struct Angles {
   alignas(64) float sin[2][kMaxPairs];
 };
 
-// What does not change from token to token, made contiguous and float.
-struct Constants {
-  float frequencies[kMaxPairs];
-  int32_t axes[2][kMaxPairs];
-  float norms[2][kMaxHeadDim];  // of q and of k
+struct Layout {
+  int32_t head_dim, num_pairs, offset;
+  float eps;
+  bool reads_adjacent, writes_adjacent, two_angles;
+  bool by_couples;  // for halves, pairs are then listed even ones first
 };
 
-PRELAYER_INLINE void fill_angles(const Rotation& r, const Constants& constants, int64_t batch, int64_t token,
-                                 Angles& angles) {
+Layout layout_of(const Rotation& r) {
+  const bool by_couples = r.dtype != DType::kFloat32 && r.reads_adjacent == r.writes_adjacent && !r.two_angles &&
+                          (r.reads_adjacent || r.num_pairs % 2 == 0) && r.offset % 2 == 0;
+  return {r.head_dim, r.num_pairs, r.offset, r.eps, r.reads_adjacent, r.writes_adjacent, r.two_angles, by_couples};
+}
+
+struct Norm {
+  float all[kMaxHeadDim];
+  float even[kMaxPairs];
+  float odd[kMaxPairs];
+};
+
+// What does not change from token to token, made contiguous and float.
+struct Constants {
+  Layout layout;
+  float frequencies[kMaxPairs];
+  int32_t axes[2][kMaxPairs];
+  Norm norms[2];  // of q and of k
+};
+
+PRELAYER_VECTORISED void fill_angles(const Rotation& r, const Constants& constants, int64_t batch, int64_t token,
+                                     Angles& angles) {
   float positions[kMaxDims];
   for (int axis = 0; axis < r.num_dims; ++axis) positions[axis] = r.position(batch, token, axis);
   const int count = r.num_pairs;
@@ -49,17 +70,23 @@ PRELAYER_INLINE float inverse_rms(const T* x, int count, float eps) {
   constexpr int kLanes = 16;  // sums that do not wait for each other
   float sums[kLanes] = {}, total = 0;
   int c = 0;
-  for (; c + kLanes <= count; c += kLanes) {
-    for (int i = 0; i < kLanes; ++i) sums[i] += x[c + i].widen() * x[c + i].widen();
+  for (; c + 2 * kLanes <= count; c += 2 * kLanes) {
+    PRELAYER_INDEPENDENT
+    for (int i = 0; i < kLanes; ++i) {
+      const auto [even, odd] = Couple::load(x + c + 2 * i);
+      sums[i] += even * even + odd * odd;
+    }
   }
   for (; c < count; ++c) total += x[c].widen() * x[c].widen();
-  for (const float sum : sums) total += sum;
+  float quarters[4];
+  for (int i = 0; i < 4; ++i) quarters[i] = (sums[i] + sums[i + 8]) + (sums[i + 4] + sums[i + 12]);
+  total += (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
   return 1 / std::sqrt(total / count + eps);
 }
 
 // `value(c)` is channel c of the input. All that turn are read before any is written.
 template <typename T, typename Value>
-PRELAYER_INLINE void turn_pairs(const Rotation& r, const Angles& angles, Value value, T* out) {
+PRELAYER_INLINE void turn_pairs(const Layout& r, const Angles& angles, Value value, T* out) {
   const int count = r.num_pairs, offset = r.offset;
   alignas(64) float a[kMaxPairs], b[kMaxPairs];
   if (r.reads_adjacent) {
@@ -79,54 +106,91 @@ PRELAYER_INLINE void turn_pairs(const Rotation& r, const Angles& angles, Value v
   }
 }
 
+// `value(i)` is couple i of the input.
+template <typename T, typename Value>
+PRELAYER_INLINE void turn_couples(const Layout& r, const Angles& angles, Value value, T* out) {
+  const int count = r.num_pairs, half = count / 2, first = r.offset / 2;
+  const float *cos = angles.cos[0], *sin = angles.sin[0];
+  out += r.offset;
+  if (r.reads_adjacent) {
+    PRELAYER_INDEPENDENT
+    for (int j = 0; j < count; ++j) {
+      const auto [a, b] = value(first + j);
+      Couple{a * cos[j] - b * sin[j], b * cos[j] + a * sin[j]}.store(out + 2 * j);
+    }
+    return;
+  }
+  PRELAYER_INDEPENDENT
+  for (int j = 0; j < half; ++j) {
+    const Couple a = value(first + j), b = value(first + half + j), c{cos[j], cos[half + j]}, s{sin[j], sin[half + j]};
+    Couple{a.even * c.even - b.even * s.even, a.odd * c.odd - b.odd * s.odd}.store(out + 2 * j);
+    Couple{b.even * c.even + a.even * s.even, b.odd * c.odd + a.odd * s.odd}.store(out + count + 2 * j);
+  }
+}
+
 // `in` and `out` are contiguous, and are the same or apart.
 template <typename T>
-PRELAYER_INLINE void rotate_head(const Rotation& r, const Angles& angles, const float* norm, const T* in, T* out) {
+PRELAYER_INLINE void rotate_head(const Layout& r, const Angles& angles, const Norm* norm, const T* in, T* out) {
+  const bool by_couples = sizeof(T) == 2 && r.by_couples;
   const int head_dim = r.head_dim, offset = r.offset, tail = offset + 2 * r.num_pairs;
   if (norm == nullptr) {
-    turn_pairs(r, angles, [in](int c) { return in[c].widen(); }, out);
+    if (by_couples) {
+      turn_couples(r, angles, [in](int i) { return Couple::load(in + 2 * i); }, out);
+    } else {
+      turn_pairs(r, angles, [in](int c) { return in[c].widen(); }, out);
+    }
     if (in == out || tail - offset == head_dim) return;
     std::copy(in, in + offset, out);
     std::copy(in + tail, in + head_dim, out + tail);
     return;
   }
   const float factor = inverse_rms(in, head_dim, r.eps);
-  const auto normed = [=](int c) { return in[c].widen() * (factor * norm[c]); };
-  turn_pairs(r, angles, normed, out);
+  const auto normed = [=](int c) { return in[c].widen() * (factor * norm->all[c]); };
+  const auto normed_couple = [=](int i) {
+    const auto [even, odd] = Couple::load(in + 2 * i);
+    return Couple{even * (factor * norm->even[i]), odd * (factor * norm->odd[i])};
+  };
+  by_couples ? turn_couples(r, angles, normed_couple, out) : turn_pairs(r, angles, normed, out);
   for (int c = 0; c < offset; ++c) out[c] = T::round(normed(c));
   for (int c = tail; c < head_dim; ++c) out[c] = T::round(normed(c));
 }
 
+// `r` and `operand` are copies, which no store can seem to change.
 template <typename T>
-PRELAYER_VECTORISED void rotate_tokens(const Rotation& r, const Constants& constants, int64_t begin, int64_t end) {
+PRELAYER_VECTORISED void rotate_heads(const Layout r, const Operand operand, const Angles& angles, const Norm* norm,
+                                      uint32_t batch, uint32_t token) {
+  const int64_t in_stride = operand.in.channel_stride, out_stride = operand.out.channel_stride;
+  const bool strided = in_stride != sizeof(T) || out_stride != sizeof(T);
+  const char* in = operand.in.head(batch, token, 0);
+  char* out = operand.out.head(batch, token, 0);
+  T gathered[kMaxHeadDim];
+  for (int head = 0; head < operand.num_heads; ++head, in += operand.in.head_stride, out += operand.out.head_stride) {
+    for (int c = 0; strided && c < r.head_dim; ++c) memcpy(gathered + c, in + c * in_stride, sizeof(T));
+    rotate_head(r, angles, norm, strided ? gathered : reinterpret_cast<const T*>(in),
+                strided ? gathered : reinterpret_cast<T*>(out));
+    for (int c = 0; strided && c < r.head_dim; ++c) memcpy(out + c * out_stride, gathered + c, sizeof(T));
+  }
+}
+
+template <typename T>
+void rotate_tokens(const Rotation& r, const Constants& constants, int64_t begin, int64_t end) {
   Angles angles;
-  T gathered[kMaxHeadDim];  // for heads whose channels are strided
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t batch = i / r.num_tokens, token = i % r.num_tokens;
+    const uint32_t batch = i / r.num_tokens, token = i % r.num_tokens;
     fill_angles(r, constants, batch, token, angles);
-    for (const int which : {0, 1}) {
-      const Operand& operand = which == 0 ? r.q : r.k;
-      const float* norm = operand.norm ? constants.norms[which] : nullptr;
-      const int64_t in_stride = operand.in.channel_stride, out_stride = operand.out.channel_stride;
-      const bool strided = in_stride != sizeof(T) || out_stride != sizeof(T);
-      for (int head = 0; head < operand.num_heads; ++head) {
-        const char* in = operand.in.head(batch, token, head);
-        char* out = operand.out.head(batch, token, head);
-        for (int c = 0; strided && c < r.head_dim; ++c) memcpy(gathered + c, in + c * in_stride, sizeof(T));
-        rotate_head(r, angles, norm, strided ? gathered : reinterpret_cast<const T*>(in),
-                    strided ? gathered : reinterpret_cast<T*>(out));
-        for (int c = 0; strided && c < r.head_dim; ++c) memcpy(out + c * out_stride, gathered + c, sizeof(T));
-      }
-    }
+    rotate_heads<T>(constants.layout, r.q, angles, r.q.norm ? &constants.norms[0] : nullptr, batch, token);
+    rotate_heads<T>(constants.layout, r.k, angles, r.k.norm ? &constants.norms[1] : nullptr, batch, token);
     if (const int64_t row = r.write.slots[i]; row >= 0) store_token(r, batch, token, row);
   }
 }
 
-void widen_norm(const Rotation& r, const Operand& operand, float* out) {
+void widen_norm(const Rotation& r, const Operand& operand, Norm& out) {
   if (operand.norm == nullptr) return;
   with_float_type(operand.norm_dtype, [&]<typename T>(T) {
-    for (int c = 0; c < r.head_dim; ++c)
-      out[c] = r.norm_offset + reinterpret_cast<const T*>(operand.norm + c * operand.norm_stride)->widen();
+    for (int c = 0; c < r.head_dim; ++c) {
+      const float weight = reinterpret_cast<const T*>(operand.norm + c * operand.norm_stride)->widen();
+      out.all[c] = (c % 2 ? out.odd : out.even)[c / 2] = r.norm_offset + weight;
+    }
   });
 }
 
@@ -135,10 +199,12 @@ void widen_norm(const Rotation& r, const Operand& operand, float* out) {
 void run(const Rotation& r) {
   validate(r.write.slots);
   Constants constants;
+  constants.layout = layout_of(r);
   for (int j = 0; j < r.num_pairs; ++j) {
-    constants.frequencies[j] = r.frequency(j);
+    const int place = constants.layout.by_couples && !r.reads_adjacent ? j % 2 * (r.num_pairs / 2) + j / 2 : j;
+    constants.frequencies[place] = r.frequency(j);
     for (int member = 0; member <= r.two_angles; ++member) {
-      const int32_t axis = constants.axes[member][j] = r.axis(member, j);
+      const int32_t axis = constants.axes[member][place] = r.axis(member, j);
       PRELAYER_REQUIRE(axis >= 0 && axis < r.num_dims, "axes[", member, ", ", j, "] is ", axis, ", but positions has ",
                        r.num_dims, " axes");
     }

@@ -12,6 +12,8 @@ namespace {
 // Less work than this is not worth waking a thread for.
 constexpr int64_t kBytesPerThread = 64 * 1024;
 constexpr int64_t kPositionsPerThread = 2048;
+constexpr int32_t kTokensAhead = 4;
+constexpr int64_t kPageBytes = 4096;
 
 template <typename T>
 PRELAYER_VECTORISED void scale_row(T* __restrict to, const T* __restrict from, int32_t count, float scale) {
@@ -39,6 +41,16 @@ void write_row(const Step& step, int32_t token, RowSource source) {
   }
 }
 
+// A looked-up row starts in pages that the processor cannot foresee. Touching each ahead of time fetches its address
+// translation, and starts the hardware's own prefetch there. Asking for every line is slower.
+PRELAYER_INLINE void prefetch_row(const Step& step, int32_t token) {
+  const char* row = step.look_up(step.input_ids[token]);
+  if (row == nullptr) return;
+  const int64_t last = (step.hidden - 1) * int64_t{element_size(step.weight.dtype)};
+  for (int64_t at = 0; at < last; at += kPageBytes) __builtin_prefetch(row + at, 0, 2);
+  __builtin_prefetch(row + last, 0, 2);
+}
+
 template <Op op>
 void run_tokens(const Step& step, int32_t begin, int32_t end) {
   // The offsets have been validated, so one search finds the first token's request and the others follow it.
@@ -49,6 +61,7 @@ void run_tokens(const Step& step, int32_t begin, int32_t end) {
     while (!request.covers(token) && next < batch.num_reqs) request = batch[next++];
     if (!request.covers(token)) request = {};
     const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
+    if (op == Op::kPrepareInputs && token < end - kTokensAhead) prefetch_row(step, token + kTokensAhead);
     if constexpr (op != Op::kOverlayEmbeds) write_position<op>(step, request, token, id);
     if constexpr (writes_rows(op)) {
       RowSource source;

@@ -60,12 +60,8 @@ struct Batch {
   // Engines put one-token decodes first and a long prefill last, so this usually saves the search.
   PRELAYER_INLINE int32_t guess(int32_t token) const { return token < num_reqs ? token : num_reqs - 1; }
 
-  // The request that owns `token`; an empty one if the token is padding or its offsets are bad.
-  PRELAYER_INLINE Request owner(int32_t token) const {
-    return num_reqs == 0 ? Request{} : owner(token, guess(token), (*this)[guess(token)]);
-  }
-
-  // The same, given a likely b and its request.
+  // The request that owns `token`, given a likely b and its request. It is empty if the token is padding or its offsets
+  // are bad.
   PRELAYER_INLINE Request owner(int32_t token, int32_t b, Request request) const {
     if (!request.covers(token)) {
       const Indices starts = query_start_loc;

@@ -54,7 +54,7 @@ struct Words {
       : low(*reinterpret_cast<const int32_t*>(address)), high(reinterpret_cast<const int32_t*>(address)[wide]) {}
 
   PRELAYER_INLINE int64_t integer(bool wide) const {
-    const auto upper = static_cast<uint32_t>(wide ? high : low >> 31);
+    const auto upper = static_cast<uint32_t>(high >> (wide ? 0 : 31));  // a choice of `low` would wait for it first
     return static_cast<int64_t>(uint64_t{upper} << 32 | static_cast<uint32_t>(low));
   }
 };

@@ -33,19 +33,20 @@ __device__ __forceinline__ int32_t search_requests(const Batch& batch, int32_t t
 
 // Called by a whole warp, whose tokens start at `first`.
 template <Op op>
-__device__ __forceinline__ RowSource find_source(const Step& step, int32_t first, int32_t token,
-                                                 const char* weight_row) {
+__device__ __forceinline__ RowSource find_source(const Step& step, int32_t first, int32_t token) {
   const Batch& batch = step.batch;
   if (batch.num_reqs == 0) return {};
-  const bool usable = tables_usable<op>(step);
+  // With no branch between them, these loads wait together.
+  const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
   int32_t b = batch.guess(token);
   Request request = batch[b];
+  const bool usable = tables_usable<op>(step);
   if (const bool missed = !request.covers(token); __any_sync(kAllLanes, missed)) {
     const int32_t found = search_requests(batch, first);
     if (missed) request = batch[b = found];
   }
   request = batch.owner(token, b, request);
-  return usable && batch.has_slot(request.slot) ? row_source(step, request, token, weight_row) : RowSource{};
+  return usable && batch.has_slot(request.slot) ? row_source(step, request, token, step.look_up(id)) : RowSource{};
 }
 
 // For odd sizes, unaligned rows and strided columns.
@@ -146,8 +147,7 @@ __device__ __forceinline__ void write_rows(const Step& step, const RowPlan& plan
   RowSource mine;
   if (threadIdx.x < kWarp) {
     const int32_t token = first + min(static_cast<int32_t>(threadIdx.x), count - 1);
-    const char* weight_row = op == Op::kPrepareInputs ? step.look_up(step.input_ids[token]) : nullptr;
-    sources[threadIdx.x] = mine = find_source<op>(step, first, token, weight_row);
+    sources[threadIdx.x] = mine = find_source<op>(step, first, token);
   } else if constexpr (kTrusting) {
     if (const char* row = step.look_up(step.input_ids[first])) copy_on_trust<T, kScaled>(step, plan, first, row);
   }

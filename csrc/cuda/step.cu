@@ -37,10 +37,18 @@ __global__ void __launch_bounds__(kBlockSize<kTrusting>, kTrusting ? 4 : 12)
     const int32_t b = (blockIdx.x - plan.first_audit_block) * kThreads + threadIdx.x;
     if (b <= step.batch.num_reqs) audit_request<op>(step, b);
   } else if (const int32_t token = blockIdx.x * kThreads + threadIdx.x; token < step.batch.num_tokens) {
-    const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
-    const bool usable = tables_usable<op>(step);
-    const Request request = step.batch.owner(token);
-    const Fault fault = write_position<op>(step, usable ? request : Request{}, token, id);
+    int64_t id = -1;
+    Request request;
+    if (step.batch.num_reqs > 0) {
+      // With no branch between them, these loads wait together.
+      if constexpr (op == Op::kPrepareInputs) id = step.input_ids[token];
+      const int32_t b = step.batch.guess(token);
+      const Request likely = step.batch[b];
+      const bool usable = tables_usable<op>(step);
+      request = step.batch.owner(token, b, likely);
+      if (!usable) request = {};
+    }
+    const Fault fault = write_position<op>(step, request, token, id);
     if (fault != kNoFault) report<op>(step, fault, request.slot);
   }
 }

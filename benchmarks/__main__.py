@@ -13,7 +13,19 @@ import torch
 from benchmarks import report
 from benchmarks.timing import Figure
 
-SUITES = ("generate", "step", "memory", "rotary", "positions", "adapters", "models", "scaling", "vllm")
+SUITES = (
+    "generate",
+    "step",
+    "memory",
+    "rotary",
+    "shapes",
+    "cache",
+    "positions",
+    "adapters",
+    "models",
+    "scaling",
+    "vllm",
+)
 
 
 def hardware(device: torch.device) -> str:

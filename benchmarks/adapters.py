@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.models import twin
-from benchmarks.timing import Figure, race, require_equal
+from benchmarks.timing import Figure, copy_floor, race, require_equal
 
 # The shapes of SmolLM2-135M.
 HIDDEN, VOCAB, LAYERS = 576, 49152, 30
@@ -81,7 +81,7 @@ def race_steps(adapters: list[PromptAdapterRequest], device: torch.device, dtype
         contenders = {
             "prelayer": functools.partial(tuned.prepare, *batch, out),
             "no adapters": functools.partial(plain.prepare, *batch, out),
-            "floor": functools.partial(tuned.embeds[: len(expected)].copy_, expected),
+            "floor": copy_floor(tuned.embeds[: len(expected)], expected),
         }
         for mode in ("eager", "replay") if cuda else ("eager",):
             yield from race(f"256 adapters, {work}", mode, contenders, cuda, 2 * expected.nbytes)

@@ -30,16 +30,23 @@ RUNNER_FILES = [
     "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
 ]
 ROTARY_LAYER_FILES = [f"vllm/model_executor/layers/rotary_embedding/{name}.py" for name in ("common", "base", "mrope")]
+CACHE_FILES = [
+    "vllm/models/beam/nvidia/attention_ops.py",
+    "vllm/models/flint/ops/qk_norm_rope.py",
+    "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
+]
+SGLANG_CACHE_FILE = "sglang/kernels/ops/attention/fused_qk_rope_reshape_and_cache.py"
 SOURCES = {
     "vllm==0.35.0": [
         "vllm/model_executor/layers/fused_qk_norm_rope.py",
         "vllm/model_executor/models/qwen2_5_vl.py",
         "vllm/model_executor/models/utils.py",
         "vllm/utils/torch_utils.py",
+        *CACHE_FILES,
         *ROTARY_LAYER_FILES,
         *RUNNER_FILES,
     ],
-    "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py"],
+    "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py", SGLANG_CACHE_FILE],
 }
 
 
@@ -139,6 +146,36 @@ def rotary_kernels() -> types.SimpleNamespace:
         vllm=vllm._mrope_apply,
         vllm_normed=definitions(f"{layers}/fused_qk_norm_rope.py", **kernels).fused_qk_rmsnorm_rope_gate,
         sglang=definitions("sglang/kernels/ops/attention/rotary_triton.py").triton_mrope_fused,
+    )
+
+
+@functools.cache
+def cache_kernels() -> types.SimpleNamespace:
+    """vLLM's fused kernels for two of its models and its plain store; SGLang's fused kernel, in its two forms."""
+    import triton
+    from triton.language.extra import libdevice
+
+    download()
+    kernels = {"triton": triton, "tl": triton.language}
+    beam, flint, store = CACHE_FILES
+    platform = types.SimpleNamespace(is_rocm=lambda: False, is_xpu=lambda: False, fp8_dtype=lambda: torch.float8_e4m3fn)
+    stores = definitions(
+        store,
+        ("reshape_and_cache_kernel_flash", "triton_reshape_and_cache_flash"),
+        current_platform=platform,
+        is_quantized_kv_cache=lambda dtype: dtype == "fp8",
+        _is_supported_kv_cache_dtype=lambda dtype: True,
+        **kernels,
+    )
+    # SGLang keeps its tiled form for one AMD GPU. It runs on others too, so both race.
+    sglang = [definitions(SGLANG_CACHE_FILE) for _ in range(2)]
+    for module, tiled in zip(sglang, (False, True), strict=True):
+        module._use_tiled = lambda *_, tiled=tiled: tiled
+    return types.SimpleNamespace(
+        beam=definitions(beam, libdevice=libdevice, **kernels).beam_qk_norm_rope,
+        flint=definitions(flint, **kernels).qk_norm_rope_cache,
+        store=stores.triton_reshape_and_cache_flash,
+        sglang=[module.fused_qk_rope_reshape_and_cache for module in sglang],
     )
 
 

@@ -10,7 +10,7 @@ from transformers import Qwen3VLTextConfig
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
 from benchmarks import peers
-from benchmarks.timing import Call, Figure, race, triton_op
+from benchmarks.timing import Call, Figure, race, require_close, triton_op
 
 HEADS, KV_HEADS, HEAD_DIM, SECTIONS, MAX_POSITION, EPS = 28, 4, 128, [24, 20, 20], 32768, 1e-6
 CONFIG = Qwen3VLTextConfig(
@@ -31,16 +31,22 @@ class Case:
         angles = torch.arange(MAX_POSITION, device=device)[:, None] * self.rope.inv_freq
         self.table = torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype)
 
-    def transformers(self, compiled: bool) -> Call:
-        embedding = qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(self.q.device)
-
-        def rotate(positions: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-            return qwen.apply_rotary_pos_emb(q, k, *embedding(q, positions), unsqueeze_dim=2)
-
+    def transformers(self, compiled: bool, normed: bool = False) -> Call:
+        """A model works out cos and sin once for all its layers, so they are given. Compiled, so are its outputs."""
         q, k = (x.view(1, len(x), -1, HEAD_DIM) for x in (self.q, self.k))
-        torch._dynamo.reset()
-        function = torch.compile(rotate, fullgraph=True, dynamic=False) if compiled else rotate
-        return functools.partial(function, self.positions[:, None], q, k)
+        cos, sin = qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(q.device)(q, self.positions[:, None])
+        if not compiled:
+            return functools.partial(qwen.apply_rotary_pos_emb, q, k, cos, sin, unsqueeze_dim=2)
+        norm = qwen.Qwen3VLTextRMSNorm(HEAD_DIM, EPS).to(q) if normed else torch.nn.Identity()
+
+        def rotate(
+            q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            q, k = qwen.apply_rotary_pos_emb(norm(q), norm(k), cos, sin, unsqueeze_dim=2)
+            return q_out.copy_(q), k_out.copy_(k)
+
+        function = torch.compile(rotate, fullgraph=True, dynamic=False)
+        return functools.partial(function, torch.empty_like(q), torch.empty_like(k), q, k, cos, sin)
 
     def triton(self, *norms: Tensor) -> Call:
         layout = self.rope.inv_freq, self.rope.axes, HEAD_DIM, False, False, 0, 1.0, False
@@ -73,16 +79,16 @@ class Case:
             "vLLM": functools.partial(
                 fused, q_and_gate, self.k, *norms, self.table, self.positions, EPS, *sizes, SECTIONS
             ),
+            "torch.compile": self.transformers(compiled=True, normed=True),
         }
 
     def require_agreement(self, contenders: dict[str, Call]) -> None:
         start, results = self.both.clone(), {}
         for name, call in contenders.items():
             result = call()
-            results[name] = (result[0] if isinstance(result, tuple) else self.q).flatten().float().clone()
+            results[name] = (result[0] if isinstance(result, tuple) else self.q).clone()
             self.both.copy_(start)
-            if (results[name] - results["prelayer"]).norm() > 0.01 * results[name].norm():
-                raise RuntimeError(f"{name} computes something else, so its time would mean nothing")
+            require_close(name, results[name], results["prelayer"])
 
 
 def run(device: torch.device) -> Iterator[Figure]:
@@ -91,6 +97,7 @@ def run(device: torch.device) -> Iterator[Figure]:
         for num_tokens in (1, 256, 8192) if cuda else (1, 4096):
             case = Case(num_tokens, dtype, device)
             for work, make in (("rotary", case.plain), ("rotary and norm", case.normed))[: 1 + cuda]:
+                torch._dynamo.reset()
                 contenders = make()
                 case.require_agreement(contenders)
                 contenders["floor"] = case.both.neg_

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import peers
-from benchmarks.timing import Figure, race, require_equal, triton_op
+from benchmarks.timing import Figure, copy_floor, race, require_equal, triton_op
 from benchmarks.workloads import DTYPE, HIDDEN, MAX_MODEL_LEN, MAX_TOKENS, NUM_SLOTS, VOCAB, Batch, step_workloads
 
 Step = Callable[[], tuple[Tensor, Tensor]]
@@ -72,6 +72,8 @@ class Vllm:
 
 @torch.compile(fullgraph=True, dynamic=False)
 def _plain_step(
+    embeds: Tensor,
+    positions: Tensor,
     weight: Tensor,
     pool: Tensor,
     row_of: Tensor,
@@ -86,11 +88,13 @@ def _plain_step(
     slot = slots[request]
     index = done[slot] + token - starts[request]
     row = row_of[slot, index]
-    return torch.where(row[:, None] >= 0, pool[row.clamp(min=0)], weight[ids]), table[:, slot, index].long()
+    embeds.copy_(torch.where(row[:, None] >= 0, pool[row.clamp(min=0)], weight[ids]))
+    positions.copy_(table[:, slot, index])
+    return embeds, positions
 
 
 def compiled_step(batch: Batch, weight: Tensor) -> Step:
-    """Plain PyTorch over dense per-slot tables and one pool of rows."""
+    """Plain PyTorch over dense per-slot tables and one pool of rows, into buffers that it keeps, as we do."""
     row_of = torch.full((NUM_SLOTS, MAX_MODEL_LEN), -1, dtype=torch.int32)
     table = torch.zeros(3, NUM_SLOTS, MAX_MODEL_LEN, dtype=torch.int32)
     pool, used = weight.new_zeros(2 * MAX_TOKENS, HIDDEN), 0
@@ -103,7 +107,8 @@ def compiled_step(batch: Batch, weight: Tensor) -> Step:
             used += len(rows)
     tables = row_of.to(weight.device), table.to(weight.device)
     ragged = batch.input_ids, batch.idx_mapping, batch.query_start_loc, batch.num_computed_tokens
-    return functools.partial(_plain_step, weight, pool, *tables, *ragged)
+    buffers = weight.new_empty(batch.num_tokens, HIDDEN), weight.new_empty(3, batch.num_tokens, dtype=torch.int64)
+    return functools.partial(_plain_step, *buffers, weight, pool, *tables, *ragged)
 
 
 def race_positions(work: str, batch: Batch, vllm: Vllm) -> Iterator[Figure]:
@@ -115,7 +120,7 @@ def race_positions(work: str, batch: Batch, vllm: Vllm) -> Iterator[Figure]:
 
     require_equal("vLLM", vllm.positions(), ours())
     source = torch.zeros(3, batch.num_tokens, dtype=torch.int64, device="cuda")
-    contenders = {"prelayer": ours, "floor": functools.partial(source.clone().copy_, source), "vLLM": vllm.positions}
+    contenders = {"prelayer": ours, "floor": copy_floor(source.clone(), source), "vLLM": vllm.positions}
     for mode in ("eager", "replay"):
         yield from race(f"positions, {work}", mode, contenders, cuda=True)
 
@@ -141,7 +146,14 @@ def race_steps(hidden: int, device: torch.device) -> Iterator[Figure]:
                     shared_with_triton.fill_(-1)
                 for got, wanted in zip(step(), expected, strict=True):
                     require_equal(name, got, wanted)
-            contenders = {"prelayer": ours, "floor": functools.partial(source.clone().copy_, source), **others}
+            contenders = {"prelayer": ours, "floor": copy_floor(source.clone(), source), **others}
+            if not any(request.rows for request in requests):
+                ids, rows = batch.input_ids, torch.empty_like(source)
+                lookups = (
+                    functools.partial(torch.index_select, weight, 0, ids, out=rows),
+                    functools.partial(functional.embedding, ids.long(), weight),
+                )
+                contenders["lookup alone"] = lookups
             label = f"step, {work}" if with_peers else f"step, {work}, hidden {hidden}"
             yield from race(label, mode, contenders, cuda, 2 * source.nbytes)
         if vllm is not None and work.startswith("video"):

@@ -4,7 +4,7 @@ import functools
 import importlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ CALLS_PER_GRAPH = 20
 SECONDS_PER_SAMPLE = 0.01
 
 Call = Callable[[], object]
+Contender = Call | tuple[Call, ...]  # of several ways to set it up, the fastest counts
 
 
 class Figure(NamedTuple):
@@ -42,13 +43,20 @@ def _eager_sampler(call: Call, cuda: bool) -> Callable[[], float]:
     return lambda: seconds(count) * 1e6
 
 
+@functools.cache
+def _spacer() -> Call:
+    return functools.partial(torch.zeros(1, device="cuda").add_, 1)
+
+
 def _replay_sampler(call: Call) -> Callable[[], float]:
+    """A tiny kernel of torch's comes before each call, as in a model no kernel follows itself. Its time is included."""
+    spacer = _spacer()
     for _ in range(3):
-        call()
+        spacer(), call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(CALLS_PER_GRAPH):
-            call()
+            spacer(), call()
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def sample() -> float:
@@ -62,15 +70,22 @@ def _replay_sampler(call: Call) -> Callable[[], float]:
     return sample
 
 
-def race(work: str, mode: str, contenders: dict[str, Call], cuda: bool, num_bytes: int = 0) -> Iterator[Figure]:
+def ways(contender: Contender) -> tuple[Call, ...]:
+    return contender if isinstance(contender, tuple) else (contender,)
+
+
+def race(work: str, mode: str, contenders: Mapping[str, Contender], cuda: bool, num_bytes: int = 0) -> Iterator[Figure]:
     """`mode` is "eager" or "replay". `num_bytes` is what the work must read and write at least."""
-    samplers = {
-        name: _replay_sampler(call) if mode == "replay" else _eager_sampler(call, cuda)
-        for name, call in contenders.items()
-    }
-    rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(ROUNDS)]
+    sampler = _replay_sampler if mode == "replay" else functools.partial(_eager_sampler, cuda=cuda)
+    spacer = sampler(lambda: None) if mode == "replay" else lambda: 0.0
+    entries = [(name, sampler(call), []) for name, contender in contenders.items() for call in ways(contender)]
+    for _ in range(ROUNDS):
+        overhead = spacer()
+        for _, sample, times in entries:
+            times.append(sample() - overhead)
     for name in contenders:
-        low, median, high = statistics.quantiles([times[name] for times in rounds], n=4)
+        fastest = min((times for owner, _, times in entries if owner == name), key=statistics.median)
+        low, median, high = statistics.quantiles(fastest, n=4)
         yield Figure(work, mode, name, median, high - low, "us", num_bytes / median / 1e3 if num_bytes else None)
 
 
@@ -83,3 +98,14 @@ def triton_op(name: str) -> Callable[..., object]:
 def require_equal(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
     if not torch.equal(got, expected):
         raise RuntimeError(f"{name} computes something else, so its time would mean nothing")
+
+
+def require_close(name: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.01) -> None:
+    got, expected = got.float().flatten(), expected.float().flatten()
+    if not (got - expected).norm() <= tolerance * expected.norm():
+        raise RuntimeError(f"{name} computes something else, so its time would mean nothing")
+
+
+def copy_floor(target: torch.Tensor, source: torch.Tensor) -> Contender:
+    """In a graph, `copy_` is no kernel but a node of another kind, which may be the slower."""
+    return functools.partial(target.copy_, source), functools.partial(torch.neg, source, out=target)

@@ -64,6 +64,7 @@ def step_workloads(hidden: int, device: torch.device) -> dict[str, list[Request]
     random.Random(0).shuffle(mixed)
     return {
         "decode 256": decodes(256),
+        "text 8192": [Request(prompt_positions(1024), 0, 1024) for _ in range(8)],
         "video 8192": [*decodes(255), video],
         "embeddings 8192": [embeddings(1024) for _ in range(8)],
         "mixed 8192": mixed,

@@ -56,6 +56,8 @@ bench: peers
 dist: $(INSTALLED)
 	rm -rf dist
 	PRELAYER_CUDA=1 $(BIN)/python -m build --no-isolation
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
 
 check-dist: dist
 	sh scripts/check_packages.sh $(BIN)/python

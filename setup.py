@@ -58,7 +58,7 @@ def cuda_targets(nvcc: str) -> str:
         targets = re.split(r"[;, ]+", listed.strip().replace(".", ""))
     else:
         known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-        targets = [target for target in ("80", "90", "100", "120") if f"sm_{target}" in known]
+        targets = [target for target in ("70", "75", "80", "90", "100", "110", "120") if f"sm_{target}" in known]
         targets[-1] += "+PTX"
     flags = []
     for target in targets:

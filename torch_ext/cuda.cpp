@@ -27,9 +27,21 @@ cudaStream_t current_stream(int32_t device_index) {
   return static_cast<cudaStream_t>(stream);
 }
 
+// With the cure, if the library was not built for the current device.
+std::string explain(cudaError_t error) {
+  int device = 0, major = 0, minor = 0;
+  if (error != cudaErrorNoKernelImageForDevice || cudaGetDevice(&device) != cudaSuccess) {
+    return cudaGetErrorString(error);
+  }
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  return message("its CUDA library was not built for this GPU. Install it again with TORCH_CUDA_ARCH_LIST=", major, ".",
+                 minor, ", or set PRELAYER_BACKEND=triton");
+}
+
 void check(cuda::Error error) {
   if (error == cudaSuccess) return;
-  throw std::runtime_error(message("prelayer could not launch a kernel: ", cudaGetErrorString(cudaError_t(error))));
+  throw std::runtime_error(message("prelayer could not launch a kernel: ", explain(cudaError_t(error))));
 }
 
 // A kernel follows no table of another process, but cannot raise, and a saved program has no state whose check()
@@ -76,7 +88,9 @@ PRELAYER_EXPORT ext::DirectOp prelayer_direct(const char* name) { return ext::fi
 // Returns null, or what went wrong.
 PRELAYER_EXPORT const char* prelayer_write(const char* script, int64_t num_bytes, cudaStream_t stream) {
   const auto error = cudaError_t(cuda::launch_writes(script, num_bytes, stream));
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  if (error == cudaSuccess) return nullptr;
+  thread_local std::string reason;
+  return (reason = explain(error)).c_str();
 }
 
 }  // namespace prelayer

@@ -36,7 +36,7 @@ increment_version = _find("_C._increment_version", torch.autograd.graph.incremen
 current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
 check_value = torch._check_value
 MODULE_FIELDS = frozenset(vars(nn.Module()))
-_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
 def outside_graphs(method: _Method) -> _Method:
@@ -70,7 +70,7 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything sees the module's inputs or results."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS))
+    return bool(module._forward_hooks or module._forward_pre_hooks or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ In inference the op works in place, and also does the work of the RMSNorms of q 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -54,12 +54,12 @@ class RotatingCache:
         return rows is not None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Call:
     """One call of an attention."""
 
     flow: Flow | None  # None: q and k are copied
-    norms: tuple[Any, ...] = ()
+    norms: Sequence[Any] = ()
     cache: RotatingCache | None = None
     put_off: dict[int, Any] = dataclasses.field(default_factory=dict)  # norms, by the address of their input
     angles: Angles | None = None
@@ -112,26 +112,33 @@ def eps_name(norm: nn.Module) -> str:
 
 
 def _planned(attention: nn.Module, *arguments: Any) -> Call:
-    """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
+    if torch.is_grad_enabled():
+        return Call(None)
     children: dict[str, Any] = attention._modules
-    for flow in () if torch.is_grad_enabled() else vars(attention).get(FLOW, ()):
+    cache, has_tables = None, False  # some models hand none to their layers without positions
+    for given in arguments:
+        if type(given) is tuple:
+            has_tables = has_tables or bool(given and noted(given[0])[0])
+        elif isinstance(given, RotatingCache):
+            cache = given
+    for flow in vars(attention).get(FLOW, ()):
         # A checkpoint's first pass has no gradients, and must round as its second does.
-        if flow.norms and (attention.training or not _have_tables(arguments)):
-            continue
-        if all(_is_plain(children.get(name)) for name in flow.sources):
-            caches = [given for given in arguments if isinstance(given, RotatingCache)] if flow.may_wait else ()
-            return Call(flow, tuple(children[name] for name in flow.norms), *caches[:1])
+        if (not flow.norms or (has_tables and not attention.training)) and _are_plain(children, flow.sources):
+            return Call(flow, [children[name] for name in flow.norms], cache if flow.may_wait else None)
     return Call(None)
 
 
-def _have_tables(arguments: tuple[Any, ...]) -> bool:
-    """Some models hand none to their layers without positions."""
-    return any(type(given) is tuple and given and noted(given[0])[0] for given in arguments)
-
-
-def _is_plain(child: Any) -> bool:
-    cls = type(child)
-    return (cls is nn.Linear or classes.is_stock(cls)) and not has_hooks(child) and "forward" not in vars(child)
+def _are_plain(children: dict[str, Any], names: tuple[str, ...]) -> bool:
+    """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
+    for name in names:
+        child: Any = children.get(name)
+        if (
+            not (type(child) is nn.Linear or classes.is_stock(type(child)))
+            or has_hooks(child)
+            or "forward" in vars(child)
+        ):
+            return False
+    return True
 
 
 def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -168,11 +175,8 @@ def _normed(call: Call, x: Any) -> Any:
 
 
 def _turned(call: Call, angles: Angles, turn: Any, heads_first: bool, q: Any, k: Any = None) -> list[Any]:
-    width, pending = q.size(-1), call.put_off
-    q_norm = pending.get(q.data_ptr()) if pending else None
-    k_norm = pending.get(k.data_ptr()) if pending and k is not None else None
-    q_eps, k_eps = (None if norm is None else getattr(norm, eps_name(norm)) for norm in (q_norm, k_norm))
-    if k is not None and (k.dtype != q.dtype or k.size(-1) != width or q_eps != k_eps):
+    width, (q_weight, eps), (k_weight, k_eps) = q.size(-1), _norm_of(call, q), _norm_of(call, k)
+    if k is not None and (k.dtype != q.dtype or k.size(-1) != width or eps != k_eps):
         return [_turned(call, angles, turn, heads_first, x)[0] for x in (q, k)]
     pairing, frequencies, axes = turn
     offset = width - 2 * len(pairing.indices) if pairing.at_tail else 0
@@ -180,13 +184,18 @@ def _turned(call: Call, angles: Angles, turn: Any, heads_first: bool, q: Any, k:
     if call.flow is None:
         refuse_tangents(q=q, k=k)
         return list(_apply_rope(*arguments)[: 1 + (k is not None)])
-    weights = (None if norm is None else norm.weight for norm in (q_norm, k_norm))
-    in_place = *arguments, *weights, q_eps or 0.0, call.flow.norm_offset
+    in_place = *arguments, q_weight, k_weight, eps, call.flow.norm_offset
     if call.cache is not None and k is not None and heads_first and not call.cache.waiting:
         call.cache.waiting = in_place
     else:
         _apply_rope_(*in_place)
     outputs = [q] if k is None else [q, k]
-    for x in outputs if pending else ():
-        pending.pop(x.data_ptr(), None)
+    for x in outputs if call.put_off else ():
+        call.put_off.pop(x.data_ptr(), None)
     return outputs
+
+
+def _norm_of(call: Call, x: Tensor | None) -> tuple[Tensor | None, float]:
+    """The weight and eps of the norm that was put off for x."""
+    norm = call.put_off.get(x.data_ptr()) if call.put_off and x is not None else None
+    return (None, 0.0) if norm is None else (norm.weight, getattr(norm, eps_name(norm)))

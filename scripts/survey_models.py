@@ -1,9 +1,11 @@
 """Asks transformers' own classes about each model type, and writes python/prelayer/models/survey.json.
 
-    python scripts/survey_models.py
+    python scripts/survey_models.py [TYPE ...]
 
-Nothing is read from transformers' source: each fact comes from building a config, or rotating a vector, and looking at
-the result. `Row`, in python/prelayer/models/row.py, says what each entry means.
+Measuring every rotation takes some minutes. With types named, only theirs are measured.
+
+Nothing is read from transformers' source: each fact comes from building a config, or running a tiny model, and looking
+at the result. `Row`, in python/prelayer/models/row.py, says what each entry means.
 """
 
 import copy
@@ -12,14 +14,17 @@ import importlib
 import inspect
 import json
 import re
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers.models.auto import modeling_auto
+
+sys.path.append(str(Path(__file__).parent))
+from survey_rotations import FACTS, rotation
 
 SURVEY = Path(__file__).parents[1] / "python/prelayer/models/survey.json"
 GENERATIVE = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
@@ -31,7 +36,7 @@ _LENGTHS = re.compile(
     r"(original_)?max_position_embeddings|n_positions|(max_)?seq(uence)?_len(gth)?|model_max_length"
     r"|max_target_positions"
 )
-_LATENT = re.compile(r"qk_(no|ro)pe_head_dim|kv_lora_rank|index_topk")
+_LATENT = re.compile(r"qk_(no|ro)pe_head_dim|kv_lora_rank|index_topk|rotary_dim")
 _STATES = re.compile(
     r"(n_)?mamba_(?!dt|.*bias).*|linear_.*(dim|heads|size)|ssm_state_size|state_size|conv_(kernel|L_cache|dim).*|n_groups"
     r"|num_heads|expand|chunk_size|attention_head_dim|cca_time\d|hc_count|ple_(conv.*|embed_dim)|ngram_size|swa_.*"
@@ -60,7 +65,9 @@ def model_types(*tasks: str) -> list[str]:
     return sorted({name for task in tasks for name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")})
 
 
-def survey() -> dict[str, Any]:
+def survey(measured: Container[str] | None = None) -> dict[str, Any]:
+    """`measured` names the types whose rotation is measured anew, by default all. The rest keep what is stored."""
+    stored = json.loads(SURVEY.read_text())["types"]
     found: dict[str, Any] = {}
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -69,6 +76,11 @@ def survey() -> dict[str, Any]:
             warnings.simplefilter("ignore")
             for name in (*model_types(*GENERATIVE, *_ENCODERS), *_HEADLESS):
                 _visit(found, name, transformers.CONFIG_MAPPING[name])
+            for name, facts in found.items():
+                if measured is not None and name not in measured:
+                    facts |= {key: value for key, value in stored.get(name, {}).items() if key in FACTS}
+                elif "section" not in facts:
+                    facts |= rotation(name, facts)
     finally:
         transformers.logging.set_verbosity(verbosity)
     for name, facts in found.items():
@@ -110,7 +122,6 @@ def _visit(found: dict[str, Any], name: str, cls: Any) -> None:
             **_fields(make, cls),
             "rope": _rope(make),
             "rope_extras": _extras(config),
-            **_rotation(make),
             "media": _media(config),
         }
         return
@@ -198,9 +209,7 @@ def _fields(make: Make, cls: Any) -> dict[str, Any]:
         for name, twin in (pair, pair[::-1]):
             if name in defaults:
                 names.setdefault(name, twin)
-    # An older name that the class takes from its keywords can only be a string in its code.
-    words = [word for word in inspect.unwrap(cls.__post_init__).__code__.co_consts if isinstance(word, str)]
-    for word in (word for word in words if word.isidentifier() and word not in declared and word not in defaults):
+    for word in (word for word in _words(cls) if word not in declared and word not in defaults):
         changed = make(**{word: _ODD_SIZE})
         names |= {name: word for name in defaults if _value(changed, name) == _ODD_SIZE}
     try:
@@ -211,6 +220,12 @@ def _fields(make: Make, cls: Any) -> dict[str, Any]:
         is_plain = False
     facts = {"defaults": defaults, "names": names, "ignored": ignored, "odd_heads": not is_plain}
     return {**facts, "recurrent": _is_recurrent(bare)}
+
+
+def _words(cls: Any) -> list[str]:
+    """An older name that a class takes from its keywords can only be a string in its code."""
+    constants = inspect.unwrap(cls.__post_init__).__code__.co_consts
+    return [word for word in constants if isinstance(word, str) and word.isidentifier()]
 
 
 def _differences(config: Any, own: Any) -> dict[str, Any]:
@@ -288,6 +303,7 @@ def _rope(make: Make) -> dict[str, Any]:
             "absent": {"defaults": absent, "loose": loose()},
             "unscaled": not scaled or scaled.get("factor") != 3,
         }
+        own["head"] = layer and _head(make, layer)
         if layer and not own["unscaled"]:
             variant = {"defaults": {key: scaled[key] for key in _LOOSE if key in scaled}, "loose": loose(**_LINEAR)}
             own["scaled"] = variant != own["given"] and variant
@@ -299,58 +315,27 @@ def _rope(make: Make) -> dict[str, Any]:
     return facts
 
 
+def _head(make: Make, layer: str) -> list[Any] | None:
+    """Where layer types differ in their head size: the field that gives this one's, and its default."""
+
+    def size(**fields: Any) -> Any:
+        config = make(**fields)
+        return config.per_layer_config[layer].head_dim if config and layer in config.layer_types else None
+
+    if (
+        not hasattr(type(bare := make()), "head_dim")
+        or _value(bare, "head_dim") is not None
+        or not bare.is_heterogeneous
+    ):
+        return None
+    return next(([word, size()] for word in ("head_dim", *_words(type(bare))) if size(**{word: 96}) == 96), None)
+
+
 def _extras(config: Any) -> list[str]:
     """Rope parameters that only this model type reads: those that its class does not complain of."""
     own = {key for parameters in _by_layer(config).values() for key in parameters}
     common = {"rope_type", "type", "factor", "original_max_position_embeddings", *_LOOSE}
     return sorted({*own, *(config.ignore_keys_at_rope_validation or ())} - common)
-
-
-def _rotation(make: Make) -> dict[str, Any]:
-    """Which channels pair up in the model's `apply_rotary_pos_emb`, and whether a partial_rotary_factor counts."""
-    bare = make()
-    if not hasattr(bare, "rope_parameters") or hasattr(bare, "qk_rope_head_dim"):  # latent attention has two functions
-        return {}
-    layer = next(iter(_by_layer(bare)))
-    sizes = {"hidden_size": 128 * (_value(bare, "num_attention_heads") or 0), "head_dim": 128}
-    embeddings = [cls for cls in _classes(bare) if re.search("(?<!Vision)RotaryEmbedding$", cls.__name__)]
-    embeddings.sort(key=lambda cls: cls.__init__.__annotations__.get("config") not in (type(bare), type(bare).__name__))
-
-    def embedding(factor: float, sections: list[int] | None = None) -> Any:
-        own = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": factor}
-        own |= {"mrope_section": sections} if sections else {}
-        parameters = {name: dict(own) for name in _by_layer(bare)} if layer else own
-        config = make(**sizes, rope_parameters=parameters) or make(rope_parameters=parameters)
-        return embeddings[0](config)
-
-    def num_pairs(module: Any) -> int:
-        return len(getattr(module, f"{layer}_inv_freq" if layer else "inv_freq"))
-
-    for sections, shape in ((None, (1, 1)), ([22, 22, 20], (3, 1, 1))):
-        try:
-            whole = embedding(1.0, sections)
-            q = torch.arange(2.0 * num_pairs(whole)).cos().view(1, 1, 1, -1)
-            cos, sin = whole(q, torch.full(shape, 3), *[layer] * bool(layer))
-            got = _code(bare)["apply_rotary_pos_emb"](q, q, cos, sin)[0]
-        except Exception:
-            continue
-        try:
-            partial = num_pairs(embedding(0.5, sections and [11, 11, 10])) < num_pairs(whole)
-        except Exception:
-            partial = False
-        return {"pairing": _pairing(q.flatten(), got.flatten()), "partial": partial}
-    return {}
-
-
-def _pairing(q: torch.Tensor, got: torch.Tensor) -> str | None:
-    turn = torch.polar(torch.ones(1), 3 * 100 ** -(torch.arange(0, len(q), 2) / len(q)))
-    halves, adjacent = torch.complex(*q.chunk(2)) * turn, torch.complex(q[::2], q[1::2]) * turn
-    results = {
-        "halves": torch.cat([halves.real, halves.imag]),
-        "adjacent": torch.view_as_real(adjacent).flatten(),
-        "adjacent_to_halves": torch.cat([adjacent.real, adjacent.imag]),
-    }
-    return next((name for name, result in results.items() if torch.allclose(result, got, atol=1e-4)), None)
 
 
 def as_text(result: dict[str, Any]) -> str:
@@ -360,4 +345,4 @@ def as_text(result: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    SURVEY.write_text(as_text(survey()))
+    SURVEY.write_text(as_text(survey(sys.argv[1:] or None)))

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import math
+import re
 
 import pytest
 import torch
@@ -58,13 +59,14 @@ def assert_same(a, b):
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8}
 
 
-ROTATING = [name for name, row in ROWS.items() if row.rotates]
+# The others have no embedding class, or do not rotate by default: see test_rotations.py.
+ROTATING = [name for name, row in ROWS.items() if row.rotates and not row.conditions]
 
 
-def their_code(config):
-    code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    names = [name for name in vars(code) if name.endswith("RotaryEmbedding") and "Vision" not in name]
-    return code, getattr(code, next((name for name in names if "Text" in name), names[0]))
+def their_embedding(config):
+    code = vars(importlib.import_module(type(config).__module__.replace("configuration_", "modeling_")))
+    names = [name for name in code if name.endswith("RotaryEmbedding") and not re.search("VisionRot|SaProt", name)]
+    return code[next((name for name in names if "Text" in name), names[0])](config)
 
 
 @pytest.mark.parametrize("sizes", [{}, SIZES], ids=["bare", "sized"])
@@ -74,18 +76,20 @@ def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
     if model_type == "cohere_compass_text" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("earlier releases have other default sections")
     row, fields = ROWS[model_type], dict(sizes)
-    layer = ["full_attention"] if "full_attention" in row.rope or model_type == "cohere_compass_text" else []
+    layer = ["full_attention"] if model_type == "cohere_compass_text" else sorted(filter(None, row.rope))[:1]
     if model_type == "cohere_compass_text":  # whose class has no default that it can run with
         fields["rope_parameters"] = {"full_attention": {"rope_type": "default", "rope_theta": 9.0}}
+    if model_type == "kolibri1_1":
+        fields["index_num_heads"] = 2
     if model_type == "hunyuan_vl_text":
         fields["rope_parameters"] = {"rope_type": "default", "mrope_section": [16] * 4}
     if (model_type, sizes) == ("glm4_moe", {}) or model_type in ("glm4v_moe_text", "qwen3_omni_moe_text"):
         fields["head_dim"] = 128  # their default heads have an odd number of channels to turn
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
     prefix = f"{layer[0]}_" if layer else ""
-    theirs = their_code(config)[1](config)
+    theirs = their_embedding(config)
     expected = getattr(theirs, f"{prefix}inv_freq").sort(descending=True).values  # ERNIE stores them shuffled
-    if isinstance(row.mrope_section, tuple):
+    if isinstance(row.mrope_section, list):
         default = theirs.mrope_section[layer[0]] if layer else theirs.mrope_section
         assert list(row.mrope_section) == list(default)
         if sum(default) != len(expected):  # the class's defaults do not fit each other
@@ -95,20 +99,8 @@ def test_absent_fields_take_the_defaults_of_transformers(model_type, sizes):
     rope = Rotary.from_config({"model_type": model_type, **fields}, *layer)
     assert torch.equal(rope.inv_freq, expected)
     assert rope.scale == pytest.approx(getattr(theirs, f"{prefix}attention_scaling"))
-    assert LanguageModel({"model_type": model_type}).get("max_position_embeddings") == config.max_position_embeddings
-
-
-@pytest.mark.parametrize("model_type", [name for name in ROTATING if not ROWS[name].section_layout])
-def test_text_models_rotate_as_their_own_code_does(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **SIZES)
-    code, embedding = their_code(config)
-    layer = ["sliding_attention"] if model_type == "gemma3_text" else []
-    rope, positions = Rotary.from_config(config, *layer), torch.tensor([[0, 7, 1999]])
-    q = torch.randn(1, 2, 3, rope.head_size)
-    cos, sin = embedding(config)(q, positions, *layer)
-    width = cos.size(-1) if model_type in ("phi", "stablelm") else None  # these slice before they call
-    expected = code.apply_rotary_pos_emb(q[..., :width], q[..., :width], cos, sin)[0]
-    torch.testing.assert_close(rope(positions, q)[0][..., :width], expected, rtol=0, atol=2e-6)
+    length = getattr(config, "max_position_embeddings", None)
+    assert LanguageModel({"model_type": model_type}).get("max_position_embeddings") == length
 
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 8192, "mrope_section": [16, 24, 24]}
@@ -195,7 +187,7 @@ def test_ntk_scaling(fields):
         ("ernie4_5_vl_moe", {"rope_scaling": {"type": "linear", "factor": 2}}, "no scaling.*'linear'"),
         ("ernie4_5_vl_moe", {"rope_scaling": {"mrope_section": [20, 24, 20]}}, r"h equal to w.*\[20, 24, 20\]"),
         ("neomme", {}, "layer_type must be one of sliding_attention, full_attention, got None"),
-        ("mystery", {}, "'mystery'.*Known: .*llama"),
+        ("mystery", {}, "'mystery' has no known rotary layout"),
     ],
 )
 def test_bad_configs(model_type, fields, words):

@@ -36,7 +36,8 @@ def test_the_survey_is_what_transformers_says():
     stored = json.loads(script["SURVEY"].read_text())
     if stored["transformers"] != transformers.__version__:
         pytest.skip(f"the survey is of transformers {stored['transformers']}")
-    assert script["survey"]()["types"] == stored["types"], "run scripts/survey_models.py"
+    # Measuring every rotation takes minutes. test_rotations.py holds the others against transformers.
+    assert script["survey"](measured=["axk1"])["types"] == stored["types"], "run scripts/survey_models.py"
 
 
 def axes_by_reader(fields):

@@ -65,7 +65,7 @@ def test_processor_outputs(part):
         if rng.random() < 0.5:
             use(build_layout(config, **outputs))
         else:
-            assert position_ids(config, **outputs)[0].isfinite().all()
+            assert position_ids(config, **outputs, strict=rng.random() < 0.5)[0].isfinite().all()
 
     fuzz(attempt, 1500)
 

@@ -72,7 +72,8 @@ def _of_settings(rope: Rope, settings: Fields) -> Iterator[str]:
         effect = "; its factor is taken to multiply the length" if "factor" in settings else ""
         yield f"rope_type is {show(kind)}, an unknown scaling{effect}"
     unused = rope.unused(settings)
-    if row.rotates and not row.partial and settings.get("partial_rotary_factor", 1) != 1:
+    is_read = row.partial or row.rotates_tail or kind == "proportional"
+    if row.rotates and not is_read and settings.get("partial_rotary_factor", 1) != 1:
         unused.append("partial_rotary_factor")
     if row.rotates and settings.get("mrope_interleaved") not in (None, row.section_layout == "interleaved"):
         unused.append("mrope_interleaved")

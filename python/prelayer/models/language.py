@@ -62,6 +62,27 @@ class LanguageModel:
             raise ValueError(f"the head size of model_type {self.model_type!r} is not known")
         return self.size("hidden_size") // self.size("num_attention_heads")
 
+    def head_size_of(self, layer_type: str | None) -> int:
+        """Older files have a field for a layer type's heads. Newer ones list the layers that differ."""
+        fields, layers = self.levels[0], self.row.rope
+        by_layer = section_of(fields, "per_layer_config")
+        heads = {name: layer["head"] for name, layer in layers.items() if "head" in layer}
+        if "per_layer_config" not in fields and layer_type in heads:
+            name, default = heads[layer_type]
+            return bounded(name, without_point(fields.get(name, default)), 1)
+        common = fields.get("head_dim") or dict(heads.values()).get("head_dim") or self.head_size
+        sizes = {str(key).lstrip("0"): section_of(by_layer, key).get("head_dim", common) for key in by_layer}
+        if any(size != common for size in sizes.values()):
+            kinds = fields["layer_types"] if isinstance(fields.get("layer_types"), list) else []
+            own = [sizes.get(str(i).lstrip("0"), common) for i, kind in enumerate(kinds) if kind == layer_type]
+            if not own or any(size != own[0] for size in own):
+                raise ValueError(
+                    f"per_layer_config changes head_dim, and layer_types must give layer_type {show(layer_type)} "
+                    f"layers of one size; they have {show(own)}"
+                )
+            common = own[0]
+        return bounded("head_dim", without_point(common), 1)
+
 
 def is_text_part(fields: Fields) -> bool:
     """Whether this is the language model of an M-RoPE model, alone. It sees no media, so one axis serves for all."""

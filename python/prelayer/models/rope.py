@@ -1,7 +1,7 @@
 """The one reader of a config's rope fields, wherever its release of transformers kept them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prelayer._checks import bounded, positive, show
@@ -10,7 +10,6 @@ from prelayer._text import shortened
 from prelayer.models.family import RULES
 from prelayer.models.language import Fields, LanguageModel, is_text_part, section_of
 from prelayer.models.rotary_spec import LAYOUT_FIELDS, SCALING_ALIASES, SECTION_NAMES, RotarySpec, unread_fields
-from prelayer.models.table import ROWS
 
 ROPE_FIELDS = ("rope_theta", "rope_parameters", "rope_scaling")
 # Fields that may stand beside rope_parameters instead of inside, unless the row names others.
@@ -80,8 +79,11 @@ class Rope:
     def unused(self, settings: Fields) -> list[str]:
         """Of `settings`, the parameters that have no effect in transformers."""
         unused = unread_fields(settings)
-        if self._row.rope:
-            unused += settings.keys() & {"alpha", *["truncate"] * bool(self.layer_types)}
+        if self._row.rope or self._row.rotates:
+            unused += settings.keys() & {
+                *["alpha"] * (not self._row.reads_alpha),
+                *["truncate"] * bool(self.layer_types),
+            }
         return [key for key in unused if key not in self._row.rope_extras]
 
     def field(self, name: str) -> Any:
@@ -121,26 +123,32 @@ class Rope:
                     f"{show(list(given))}"
                 )
             return RotarySpec(**given)
-        if not row.rotates or row.pairing is None:
+        if row.pairing is None:
             raise ValueError(
                 f"model_type {show(model.model_type)} has no known rotary layout, and a guess could pair the wrong "
-                f"channels: pass its sizes to Rotary(...). Known: {', '.join(n for n in ROWS if ROWS[n].rotates)}"
+                "channels: pass its sizes to Rotary(...)"
             )
-        settings = self.settings(layer_type)
-        head_size, turning = self._sizes(settings)
+        self._check_conditions()
+        pairing = row.pairing
+        if row.switch and bool(model.levels[0].get(*row.switch[:2])) != row.switch[1]:
+            pairing = row.switch[2]
+        settings = self.settings(layer_type) | self._base_of(layer_type)
+        head_size, turning = self._sizes(settings, layer_type)
         sections = self._sections(settings)
         if isinstance(turns := row.mrope_section, int):
             sections = [len(range(axis, turning // 2, turns)) for axis in range(turns)]
         if (sections is None) != (row.section_layout is None):
             problem = "needs an mrope_section" if sections is None else f"has no use for mrope_section {show(sections)}"
             raise ValueError(f"model_type {model.model_type!r} {problem}")
-        if row.scalings is None and (kind := settings["rope_type"]) != "default":
+        if (kind := settings["rope_type"]) in row.own_scalings:
+            raise ValueError(f"model_type {model.model_type!r} has a formula of its own for rope_type {show(kind)}")
+        if row.scalings is None and kind != "default":
             raise ValueError(f"model_type {model.model_type!r} allows no scaling, got rope_type {show(kind)}")
         length, layout = without_point(model.get("max_position_embeddings")), row.section_layout or "chunked"
         unused = {*self.unused(settings), *unread_fields(settings)}
         settings = {key: value for key, value in settings.items() if key not in unused}
         base = settings.get("rope_theta", RotarySpec.base)
-        return RotarySpec(head_size, turning, length, base, settings, row.pairing, sections, layout, row.rotates_tail)
+        return RotarySpec(head_size, turning, length, base, settings, pairing, sections, layout, row.rotates_tail)
 
     @property
     def _kwargs(self) -> Fields | None:
@@ -150,23 +158,60 @@ class Rope:
                 return section_of(level, "rotary_kwargs")
         return self._fields if "head_size" in self._fields and "base" in self._fields else None
 
+    def _check_conditions(self) -> None:
+        model, conditions = self.model, dict(self._row.conditions)
+        if self._row.even_heads and model.levels[0].get("head_dim") is not None:
+            conditions["head_dim"] = None, model.size("hidden_size") // model.size("num_attention_heads")
+        for name, (default, described) in conditions.items():
+            if (value := model.levels[0].get(name, default)) != described and (value or described):
+                raise ValueError(
+                    f"the rotation of model_type {model.model_type!r} is known only where {name} is "
+                    f"{show(described)}, got {show(value)}"
+                )
+
+    def _base_of(self, layer_type: str | None) -> dict[str, Any]:
+        name = self._row.base_field
+        if name is None or (bases := self.model.get(name)) is None:
+            return {}
+        if not isinstance(bases, list | tuple):
+            raise TypeError(f"{name} must be a list, got {show(bases)}")
+        if layer_type is not None and isinstance(kinds := self.model.get("layer_types"), list):
+            bases = [base for base, kind in zip(bases, kinds, strict=False) if kind == layer_type]
+        if len(distinct := {positive(f"each {name}", base) for base in bases if base}) != 1:
+            raise ValueError(
+                f"{name} must give the layers of layer_type {show(layer_type)} one base, got {show(sorted(distinct))}"
+            )
+        return {"rope_theta": distinct.pop()}
+
     def _sections(self, settings: Fields) -> Any:
         family, own = self.model.family, self._row.mrope_section
-        default = own if isinstance(own, tuple) else family and family.defaults.get("mrope_section")
+        default = own if isinstance(own, Sequence) else family and family.defaults.get("mrope_section")
         sections = next((settings[name] for name in SECTION_NAMES if name in settings), default)
         return list(map(without_point, sections)) if isinstance(sections, list) else sections
 
-    def _sizes(self, settings: Fields) -> tuple[int, int]:
-        size = self.model.head_size
-        if self._row.rotates_tail:
-            return self.model.size("qk_nope_head_dim", low=0) + size, size
-        factor = positive("partial_rotary_factor", settings.get("partial_rotary_factor", 1)) if self._row.partial else 1
+    def _sizes(self, settings: Fields, layer_type: str | None) -> tuple[int, int]:
+        row, model = self._row, self.model
+        if row.rotates_tail:
+            size = model.size("qk_rope_head_dim")
+            return model.size("qk_nope_head_dim", low=0) + size, size
+        size = model.head_size_of(layer_type)
+        if row.needs_partial and "partial_rotary_factor" not in settings:
+            raise ValueError(f"model_type {model.model_type!r} needs a partial_rotary_factor in its rope_parameters")
+        is_partial = row.partial and settings["rope_type"] != "proportional"  # whose other pairs stand still
+        factor = positive("partial_rotary_factor", settings.get("partial_rotary_factor", 1)) if is_partial else 1
         if factor > 1:
             raise ValueError(
                 f"partial_rotary_factor is {factor}, which makes rotary_dim {size * factor:g} in a head of {size}; it "
                 "must be at most 1"
             )
-        return size, int(size * factor)
+        if row.width_field is None or model.get(row.width_field) is None:
+            if row.width_field and not row.partial:
+                raise ValueError(f"model_type {model.model_type!r} needs a {row.width_field}, got None")
+            return size, int(size * factor)
+        width = model.size(row.width_field)
+        if row.partial and (not is_partial or "partial_rotary_factor" in settings) and width != int(size * factor):
+            raise ValueError(f"{row.width_field} is {width}, but the rope parameters make it {int(size * factor)}")
+        return size, width
 
 
 def assumed(root: Fields, section: Fields, name: str) -> Any:

@@ -29,18 +29,26 @@ class Row(NamedTuple):
     architectures: Sequence[str] = ()  # that have its recurrent layers, whatever a file's model_type
     # By layer type, or under "": the `defaults` of rope_parameters, and the `loose` fields beside them that outrank
     # those. They may differ where these are `given`, `absent`, or absent and `scaled`. An `unscaled` layer is passed
-    # over by the model's rope_scaling.
+    # over by the model's rope_scaling. Where heads differ in size, `head` has this layer type's field and its default.
     rope: Mapping[str, Mapping[str, Any]] = _NONE
     rope_extras: Sequence[str] = ()  # rope parameters that its own code reads
-    pairing: str | None = None
+    # How its attention rotates, which scripts/survey_rotations.py finds by running it.
+    pairing: str | None = None  # None: it does not, or not in a way that a row can describe
     partial: bool = False  # partial_rotary_factor counts
+    needs_partial: bool = False  # its code, unlike its config, has a default for that factor
+    reads_alpha: bool = False  # under dynamic scaling
+    rotates_tail: bool = False  # only the last qk_rope_head_dim channels of a head
+    width_field: str | None = None  # a field that holds the number of channels that turn
+    base_field: str | None = None  # a list with each layer's rope_theta, and 0 for a layer that does not rotate
+    even_heads: bool = False  # a head_dim has to be hidden_size // num_attention_heads
+    section_layout: str | None = None
+    mrope_section: Sequence[int] | int | None = None  # its default, or a number of axes that take turns
+    switch: Sequence[Any] = ()  # a flag, its default, and the pairing under its other value
+    conditions: Mapping[str, Sequence[Any]] = _NONE  # for a field: its default, and the one value that is described
+    own_scalings: Sequence[str] = ()  # that it works out in a way of its own
 
     # What its classes cannot tell.
     family: Family | None = None  # None: one position axis
-    rotates: bool = False  # attention rotates q and k as this row says
-    rotates_tail: bool = False  # only the last qk_rope_head_dim channels of a head
-    section_layout: str | None = None
-    mrope_section: tuple[int, ...] | int | None = None  # its default, or a number of axes that take turns
     scalings: Mapping[str, str] | None = _NONE  # its own names for them. None: it allows none
     state: Recurrent | None = None
     # These are read from the row of the whole model.
@@ -48,3 +56,7 @@ class Row(NamedTuple):
     text_only: Sequence[str] = ()  # architectures that load its language model alone
     tower: Mapping[str, int] = _NONE  # defaults of its vision_config, if models/tower.py describes its tower
     patchable: bool = False  # integrations.transformers.patch covers it
+
+    @property
+    def rotates(self) -> bool:
+        return self.pairing is not None

@@ -12,6 +12,7 @@ from prelayer.models.family import Family
 from prelayer.models.row import Row
 
 _SURVEY = json.loads(resources.files("prelayer.models").joinpath("survey.json").read_bytes())
+SURVEYED = _SURVEY["transformers"]  # the release that was asked
 ROWS = {name: Row(**facts) for name, facts in _SURVEY["types"].items()}
 UNKNOWN = Row()
 _FAMILIES: dict[str, Family] = {}
@@ -53,35 +54,28 @@ def _mark(model_types: str, **facts: Any) -> None:
     ROWS.update({name: ROWS.get(name, UNKNOWN)._replace(**facts) for name in model_types.split()})
 
 
-def _mrope(layout: str, section: tuple[int, ...] | int | None) -> dict[str, Any]:
-    return {"rotates": True, "section_layout": layout, "mrope_section": section}
-
-
-_QWEN2_VL, _GLM = _mrope("chunked", (16, 24, 24)), _mrope("chunked", (8, 12, 12))
-_QWEN3_VL, _QWEN3_5 = _mrope("interleaved", (24, 20, 20)), _mrope("interleaved", (11, 11, 10))
 # Only made-up prompts need these, so the config classes lack them.
 _STILLS = {"defaults": {"temporal_patch_size": 1}}
 _MARKERS = {"vision_start_token_id": 151652, "vision_end_token_id": 151653, "audio_end_token_id": 151648}
 _OMNI = {"video": "timed", "defaults": _MARKERS}
 
 # Several position axes.
-_add("qwen2_vl", {}, **_QWEN2_VL)
-_add("paddleocr_vl", _STILLS, **_QWEN2_VL)
-_add("qwen2_5_vl", {"video": "timed"}, **_QWEN2_VL)
-_add("qwen3_vl qwen3_vl_moe cosmos3_omni", {"video": "frames"}, **_QWEN3_VL)
-_add("qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp", {"video": "frames"}, **_QWEN3_5)
-_add("cosmos3_edge", {"video": "frames", **_STILLS}, **_QWEN3_VL)
-_add("cohere_compass", {"video": "frames"}, **_QWEN3_VL, pairing="halves")
-_add("glm4v glm4v_moe glm46v glmga glm_ocr", {"video": "image_frames"}, **_GLM)
-_add("ernie4_5_vl_moe", {"video": "pooled", **_STILLS}, **_mrope("alternating", (22, 22, 20)), scalings=None)
-_add("hy_v4_vl", {"video": "diagonal", "newline": True, **_STILLS}, **_mrope("interleaved", (12, 10, 10)))
-_add("hy_v4_vl", pairing="adjacent_to_halves", rotates_tail=True)
-_add("neomme", {"rule": "page", "video": None, "newline": True}, **_mrope("interleaved", 2))
-_add("glm_image", {"rule": "targets", "video": None, "padding": 1}, **_GLM)
-_add("hunyuan_vl", {"rule": "indexed", "video": None, "newline": True}, **_mrope("channels", None))
+_add("qwen2_vl", {})
+_add("paddleocr_vl", _STILLS)
+_add("qwen2_5_vl", {"video": "timed"})
+_add("qwen3_vl qwen3_vl_moe cosmos3_omni", {"video": "frames"})
+_add("qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp", {"video": "frames"})
+_add("cosmos3_edge", {"video": "frames", **_STILLS})
+_add("cohere_compass", {"video": "frames"})
+_add("glm4v glm4v_moe glm46v glmga glm_ocr", {"video": "image_frames"})
+_add("ernie4_5_vl_moe", {"video": "pooled", **_STILLS}, scalings=None)
+_add("hy_v4_vl", {"video": "diagonal", "newline": True, **_STILLS})
+_add("neomme", {"rule": "page", "video": None, "newline": True}, mrope_section=2)
+_add("glm_image", {"rule": "targets", "video": None, "padding": 1})
+_add("hunyuan_vl", {"rule": "indexed", "video": None, "newline": True})
 _add("minicpmv4_7", {"rule": "canvas", "video": "frames"})
-_add("qwen2_5_omni qwen2_5_omni_thinker", {"rule": "audio_chunks", "padding": 1, **_OMNI}, **_QWEN2_VL)
-_add("qwen3_omni_moe qwen3_omni_moe_thinker", {"rule": "audio_merged", **_OMNI}, **_QWEN3_VL)
+_add("qwen2_5_omni qwen2_5_omni_thinker", {"rule": "audio_chunks", "padding": 1, **_OMNI})
+_add("qwen3_omni_moe qwen3_omni_moe_thinker", {"rule": "audio_merged", **_OMNI})
 
 # Vision towers.
 _mark("qwen2_vl", tower={"embed_dim": 1280, "num_heads": 16})
@@ -90,11 +84,7 @@ _mark("qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe", tower={"hidden_size": 1152, "
 _mark("glm4v glm4v_moe glm46v", tower={"hidden_size": 1536, "num_heads": 12})
 _mark("glm_ocr", tower={"hidden_size": 1024, "num_heads": 16})
 
-# One axis.
-_add("cohere gemma gemma2 gemma3 glm glm4 glm4_moe gpt_neox gpt_oss granite llama mistral mixtral olmo2", rotates=True)
-_add("phi qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2", rotates=True)
-_add("phi3", rotates=True, scalings={"yarn": "longrope"})
-
+_mark("phi3", scalings={"yarn": "longrope"})
 _mark("gemma2 gemma3 gemma3_text glm4 plamo2 shieldgemma2", no_float16=True)
 _mark("qwen3_5 qwen3_5_moe", text_only=("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"))
 _mark("llama qwen2 qwen3 qwen2_vl qwen2_5_vl qwen3_vl glm4v", patchable=True)

@@ -56,6 +56,15 @@ def _linear(s: _Scaling) -> tuple[Tensor, float]:
     return 1 / s.periods() / s.number("factor"), 1.0
 
 
+def _proportional(s: _Scaling) -> tuple[Tensor, float]:
+    """Gemma 4's: pairs are those of a whole head, and all but the first share of them stand still."""
+    if (share := s.number("partial_rotary_factor", 1.0)) > 1:
+        raise ValueError(f"partial_rotary_factor must be at most 1, got {share}")
+    frequencies = 1 / s.periods() / s.number("factor", 1.0)
+    frequencies[int(share * s.dim // 2) :] = 0
+    return frequencies, 1.0
+
+
 def _dynamic(s: _Scaling) -> tuple[Tensor, float]:
     """A larger base, once the length passes the trained one. HunYuan's `alpha` is that growth, fixed."""
     growth: Any = 1.0
@@ -128,6 +137,7 @@ _SCALINGS: dict[str, Callable[[_Scaling], tuple[Tensor, float]]] = {
     "llama3": _llama3,
     "longrope": _longrope,
     "ntk": _ntk,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 

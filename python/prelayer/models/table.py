@@ -84,6 +84,7 @@ _mark("qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe", tower={"hidden_size": 1152, "
 _mark("glm4v glm4v_moe glm46v", tower={"hidden_size": 1536, "num_heads": 12})
 _mark("glm_ocr", tower={"hidden_size": 1024, "num_heads": 16})
 
+_mark("nomic_bert", pairing=None)  # its published files have other fields, which its config rule reads
 _mark("phi3", scalings={"yarn": "longrope"})
 _mark("gemma2 gemma3 gemma3_text glm4 plamo2 shieldgemma2", no_float16=True)
 _mark("qwen3_5 qwen3_5_moe", text_only=("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"))

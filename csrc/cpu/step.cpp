@@ -14,14 +14,32 @@ constexpr int64_t kBytesPerThread = 64 * 1024;
 constexpr int64_t kPositionsPerThread = 2048;
 constexpr int32_t kTokensAhead = 4;
 constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kLineBytes = 64;
 
 template <typename T>
 PRELAYER_VECTORISED void scale_row(T* __restrict to, const T* __restrict from, int32_t count, float scale) {
   for (int32_t i = 0; i < count; ++i) to[i] = T::round(from[i].widen() * scale);
 }
 
+// Looked-up rows lie where the processor cannot foresee, so each copy asks for `ahead`, a later token's row. Of a long
+// row it touches only each page, which starts the hardware's own prefetch there; asking for every line is slower.
+PRELAYER_VECTORISED void copy_row(char* to, const char* from, int64_t count, const char* ahead) {
+  const bool overlaps = std::abs(reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from)) < count;
+  int64_t done = 0;
+  if (count < kPageBytes && !overlaps) {  // where memmove may run backwards, against every prefetch
+    for (; done + kLineBytes <= count; done += kLineBytes) {
+      __builtin_prefetch(ahead + done, 0, 2);
+      memcpy(to + done, from + done, kLineBytes);
+    }
+  } else {
+    for (int64_t at = 0; at < count; at += kPageBytes) __builtin_prefetch(ahead + at, 0, 2);
+  }
+  __builtin_prefetch(ahead + count - 1, 0, 2);
+  if (done < count) memmove(to + done, from + done, count - done);
+}
+
 template <typename T>
-void write_row(const Step& step, int32_t token, RowSource source) {
+void write_row(const Step& step, int32_t token, RowSource source, const char* ahead) {
   char* to = step.embeds.row(token);
   const int64_t to_stride = step.embeds.column_stride;
   const int64_t from_stride = source.from_weight ? step.weight.column_stride : sizeof(T);
@@ -37,18 +55,8 @@ void write_row(const Step& step, int32_t token, RowSource source) {
   } else if (scaled) {
     scale_row(reinterpret_cast<T*>(to), reinterpret_cast<const T*>(source.data), step.hidden, step.embed_scale);
   } else {
-    memmove(to, source.data, step.hidden * sizeof(T));
+    copy_row(to, source.data, step.hidden * sizeof(T), ahead ? ahead : source.data);
   }
-}
-
-// A looked-up row starts in pages that the processor cannot foresee. Touching each ahead of time fetches its address
-// translation, and starts the hardware's own prefetch there. Asking for every line is slower.
-PRELAYER_INLINE void prefetch_row(const Step& step, int32_t token) {
-  const char* row = step.look_up(step.input_ids[token]);
-  if (row == nullptr) return;
-  const int64_t last = (step.hidden - 1) * int64_t{element_size(step.weight.dtype)};
-  for (int64_t at = 0; at < last; at += kPageBytes) __builtin_prefetch(row + at, 0, 2);
-  __builtin_prefetch(row + last, 0, 2);
 }
 
 template <Op op>
@@ -61,13 +69,14 @@ void run_tokens(const Step& step, int32_t begin, int32_t end) {
     while (!request.covers(token) && next < batch.num_reqs) request = batch[next++];
     if (!request.covers(token)) request = {};
     const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : -1;
-    if (op == Op::kPrepareInputs && token < end - kTokensAhead) prefetch_row(step, token + kTokensAhead);
     if constexpr (op != Op::kOverlayEmbeds) write_position<op>(step, request, token, id);
     if constexpr (writes_rows(op)) {
       RowSource source;
       if (step.batch.has_slot(request.slot)) source = row_source(step, request, token, step.look_up(id));
       if (op == Op::kOverlayEmbeds && source.data == nullptr) continue;
-      with_float_type(step.embeds.dtype, [&](auto type) { write_row<decltype(type)>(step, token, source); });
+      const bool looks_ahead = source.from_weight && token < end - kTokensAhead;
+      const char* ahead = looks_ahead ? step.look_up(step.input_ids[token + kTokensAhead]) : nullptr;
+      with_float_type(step.embeds.dtype, [&](auto type) { write_row<decltype(type)>(step, token, source, ahead); });
     }
   }
 }

@@ -23,6 +23,7 @@ SUITES = (
     "positions",
     "adapters",
     "models",
+    "towers",
     "scaling",
     "vllm",
 )

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prelayer.integrations.transformers.generation.internals import Chunk, Pager
+from prelayer.integrations.transformers.internals import Chunk, Pager
 
 _MIN_TABLE_TOKENS = 2048
 _MAX_PADDING = 1.3  # single tokens attend together while the longest history is at most this times the shortest
@@ -97,7 +97,10 @@ class Batch:
     def _put_gathered(
         self, pager: Pager, window: int, chunks: Sequence[Chunk], starts: Sequence[int], pads_keys: bool
     ) -> None:
-        self.put(("written", window), itertools.chain.from_iterable(pager.rows_written(window, c) for c in chunks))
+        written = (pager.rows_written(window, chunk) for chunk in chunks)
+        self.put(
+            ("written", window), itertools.chain([-1] * self.num_paged, *written)
+        )  # the paged kernel stores its own
         has_past = any(chunk.past for chunk in chunks)
         rows = [pager.rows_read(window, chunk) if has_past else [0] * chunk.length for chunk in chunks]
         self.put(("key counts", window), map(len, rows))

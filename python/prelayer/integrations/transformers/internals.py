@@ -1,5 +1,6 @@
-"""Every name that generation uses and that transformers does not make public."""
+"""Every name that we use and that transformers does not make public."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
+RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 # From this release on, models hand their keys and values to `cache.update`, and the cache has the layout read here.
 PAGER_SINCE = (5, 27)
-HAS_PAGER = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) >= PAGER_SINCE
+HAS_PAGER = RELEASE >= PAGER_SINCE
 ADD_DEEPSTACK = "_deepstack_process"  # the decoder's method that adds one level of features
 SAFETY_MARGIN = 0.05  # the share of the cache that the scheduler keeps from new requests
 
@@ -36,6 +38,13 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def attention_name(config: Any) -> str:
     name: str = config._attn_implementation
     return name
+
+
+def with_attention(config: Any, name: str) -> Any:
+    """A shallow copy that names another attention function."""
+    twin = copy.copy(config)
+    vars(twin)["_attn_implementation_internal"] = name
+    return twin
 
 
 @contextmanager
@@ -189,6 +198,11 @@ class Pager:
     def exchange(self, layer: int, k: Tensor, v: Tensor, written: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
         """Stores k and v, [tokens, heads, width]. Returns the rows `read`, or k and v if there are none."""
         keys, values = self._of_layer[layer].update(k, v, layer, read, written)
+        return keys, values
+
+    def rows(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, each [rows, heads, width]."""
+        keys, values = self._of_layer[layer]._kv_token_views[layer]
         return keys, values
 
     def pages(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,23 @@ from transformers import Qwen3VLTextConfig
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
 from benchmarks import peers
-from benchmarks.timing import Call, Figure, race, require_close, triton_op
+from benchmarks.timing import Call, Contender, Figure, race, require_close, triton_op, ways
 
 HEADS, KV_HEADS, HEAD_DIM, SECTIONS, MAX_POSITION, EPS = 28, 4, 128, [24, 20, 20], 32768, 1e-6
 CONFIG = Qwen3VLTextConfig(
     head_dim=HEAD_DIM, rope_parameters={"rope_type": "default", "rope_theta": 1e6, "mrope_section": SECTIONS}
 )
+
+
+def _rotate_as_transformers(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return qwen.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
+
+
+def _rotate_by_flip(q: Tensor, k: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor, ...]:
+    """Without a `cat`, for which Inductor allocates on a CPU."""
+    cos, sin = (x.unflatten(-1, (1, 2, -1)) for x in (cos, signed_sin))
+    halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
+    return tuple((x * cos + x.flip(-2) * sin).flatten(-2) for x in halves)
 
 
 class Case:
@@ -31,30 +42,37 @@ class Case:
         angles = torch.arange(MAX_POSITION, device=device)[:, None] * self.rope.inv_freq
         self.table = torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype)
 
-    def transformers(self, compiled: bool, normed: bool = False) -> Call:
-        """A model works out cos and sin once for all its layers, so they are given. Compiled, so are its outputs."""
+    def given(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """q, k, cos and sin as in a layer of transformers. A model works out the last two once for all its layers."""
         q, k = (x.view(1, len(x), -1, HEAD_DIM) for x in (self.q, self.k))
-        cos, sin = qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(q.device)(q, self.positions[:, None])
-        if not compiled:
-            return functools.partial(qwen.apply_rotary_pos_emb, q, k, cos, sin, unsqueeze_dim=2)
+        return q, k, *qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(q.device)(q, self.positions[:, None])
+
+    def compiled(self, normed: bool) -> Contender:
+        """Into buffers that it keeps."""
+        q, k, cos, sin = self.given()
         norm = qwen.Qwen3VLTextRMSNorm(HEAD_DIM, EPS).to(q) if normed else torch.nn.Identity()
 
-        def rotate(
-            q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+        @torch.compile(fullgraph=True, dynamic=False)
+        def into(
+            q_out: Tensor, k_out: Tensor, rotate: Call, q: Tensor, k: Tensor, *turn: Tensor
         ) -> tuple[Tensor, Tensor]:
-            q, k = qwen.apply_rotary_pos_emb(norm(q), norm(k), cos, sin, unsqueeze_dim=2)
+            q, k = rotate(norm(q), norm(k), *turn)
             return q_out.copy_(q), k_out.copy_(k)
 
-        function = torch.compile(rotate, fullgraph=True, dynamic=False)
-        return functools.partial(function, torch.empty_like(q), torch.empty_like(k), q, k, cos, sin)
+        buffers = torch.empty_like(q), torch.empty_like(k)
+        signed_sin = sin * torch.tensor([-1, 1]).repeat_interleave(HEAD_DIM // 2).to(sin)
+        return (
+            functools.partial(into, *buffers, _rotate_as_transformers, q, k, cos, sin),
+            functools.partial(into, *buffers, _rotate_by_flip, q, k, cos, signed_sin),
+        )
 
     def triton(self, *norms: Tensor) -> Call:
         layout = self.rope.inv_freq, self.rope.axes, HEAD_DIM, False, False, 0, 1.0, False
         return functools.partial(triton_op("apply_rope_"), self.positions, self.q, self.k, *layout, *norms)
 
-    def plain(self) -> dict[str, Call]:
+    def plain(self) -> dict[str, Contender]:
         arguments = self.positions, self.q, self.k
-        contenders: dict[str, Call] = {"prelayer": functools.partial(self.rope.rotate_, *arguments)}
+        contenders: dict[str, Contender] = {"prelayer": functools.partial(self.rope.rotate_, *arguments)}
         if self.q.is_cuda:
             code, axes = peers.rotary_kernels(), self.rope.axes[0]
             sizes = HEAD_DIM, HEAD_DIM
@@ -65,10 +83,10 @@ class Case:
             )
         else:
             contenders["prelayer, new tensors"] = functools.partial(self.rope, *arguments)
-            contenders["transformers"] = self.transformers(compiled=False)
-        return {**contenders, "torch.compile": self.transformers(compiled=True)}
+            contenders["transformers"] = functools.partial(_rotate_as_transformers, *self.given())
+        return {**contenders, "torch.compile": self.compiled(normed=False)}
 
-    def normed(self) -> dict[str, Call]:
+    def normed(self) -> dict[str, Contender]:
         """vLLM's kernel also copies a gate as large as q, and writes to new tensors."""
         q_and_gate = self.q.view(len(self.q), HEADS, HEAD_DIM).repeat(1, 1, 2).flatten(1)
         norms, sizes = (self.norm, self.norm), (HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM)
@@ -79,16 +97,17 @@ class Case:
             "vLLM": functools.partial(
                 fused, q_and_gate, self.k, *norms, self.table, self.positions, EPS, *sizes, SECTIONS
             ),
-            "torch.compile": self.transformers(compiled=True, normed=True),
+            "torch.compile": self.compiled(normed=True),
         }
 
-    def require_agreement(self, contenders: dict[str, Call]) -> None:
-        start, results = self.both.clone(), {}
-        for name, call in contenders.items():
-            result = call()
-            results[name] = (result[0] if isinstance(result, tuple) else self.q).clone()
-            self.both.copy_(start)
-            require_close(name, results[name], results["prelayer"])
+    def require_agreement(self, contenders: dict[str, Contender]) -> None:
+        start, expected = self.both.clone(), self.q.clone()
+        for name, contender in contenders.items():
+            for call in ways(contender):
+                result = call()
+                got = result[0] if isinstance(result, tuple) else self.q
+                require_close(name, got, expected.copy_(got) if name == "prelayer" else expected)
+                self.both.copy_(start)
 
 
 def run(device: torch.device) -> Iterator[Figure]:

@@ -62,6 +62,15 @@ __device__ __forceinline__ void zip(Pack<T, V> (&packs)[2]) {
   }
 }
 
+// Before sm_89 this is some hundred instructions, too many to repeat for every pair of channels.
+template <__nv_fp8_interpretation_t kKind>
+#if __CUDA_ARCH__ < 890
+__noinline__
+#endif
+    __device__ uint16_t round_to_float8(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, kKind);
+}
+
 // Stores x / scale, saturated. One reciprocal and a correction give the quotients that `/` would.
 class Float8Scale {
  public:
@@ -99,7 +108,7 @@ class Float8Scale {
     Bytes bytes = 0;
 #pragma unroll
     for (int i = 0; i < V; i += 2) {
-      bytes |= Bytes{__nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, kKind)} << 8 * i;
+      bytes |= Bytes{round_to_float8<kKind>(values[i], values[i + 1])} << 8 * i;
     }
     *static_cast<Bytes*>(address) = bytes;
   }

@@ -13,6 +13,7 @@ from prelayer.models.table import ROWS
 from support.causal_models import CAUSAL_TYPES, tiny_causal
 from support.multimodal_models import tiny_multimodal
 from support.patching import Ops
+from support.rotations import small_fields
 from tiny_models import tiny_prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:transformers .* places some videos")
@@ -25,6 +26,8 @@ CHANGES = {
     "zamba2": {"use_mem_rope": True},
     "lara_mini": {"layer_types": ["linear_attention", "sliding_attention", "full_attention", "sliding_attention"]},
 }
+# These are built only with the fields that the survey of rotations gives them.
+SURVEYED = "bailing_hybrid bamba cohere_compass_text dbrx dots1 granitemoehybrid lfm2_moe qwen4_exp_text zaya"
 IS_OTHER_RELEASE = not transformers.__version__.startswith("5.27.")
 
 
@@ -51,7 +54,8 @@ def assert_same(plain, inputs):
 def test_a_causal_type(model_type):
     inputs = {"input_ids": torch.randint(1, 100, (2, 9))}
     try:
-        plain = tiny_causal(model_type, **CHANGES.get(model_type, {}))
+        changes = small_fields(model_type) if model_type in SURVEYED.split() else CHANGES.get(model_type, {})
+        plain = tiny_causal(model_type, **changes)
         with torch.no_grad():
             plain(**inputs)
     except Exception as error:

@@ -6,8 +6,10 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from prelayer.integrations.vllm import catalogue as module
 from prelayer.integrations.vllm.catalogue import Catalogue, Limits, Source, checked_entries
+from prelayer.integrations.vllm.embeds import check_scaling
 from support.adapters import adapter_rows, saved_adapter
 
 NAMES = "abcd"
@@ -71,3 +73,13 @@ def test_a_failed_read_is_tried_again(catalogue, tmp_path):
         asyncio.run(catalogue.rows("a"))
     (tmp_path / "away").rename(tmp_path / "adapter-1")
     assert asyncio.run(catalogue.rows("a")).tolist() == adapter_rows(1).tolist()
+
+
+def test_a_model_that_vllm_scales_otherwise_is_refused():
+    with pytest.raises(ValueError, match="'falcon_h1'.*embedding_multiplier, 5.0"):
+        check_scaling(transformers.FalconH1Config(embedding_multiplier=5.0))
+    for config in (
+        transformers.FalconH1Config(embedding_multiplier=1.0),
+        transformers.GraniteConfig(embedding_multiplier=5.0),
+    ):
+        check_scaling(config)

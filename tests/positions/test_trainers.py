@@ -133,6 +133,26 @@ def test_a_spare_grid_is_never_guessed_onto_another_row():
         position_ids(QWEN, [PROMPT, PROMPT], image_grid_thw=[[WIDE, TALL], None], strict=False)
 
 
+def test_what_is_whole_is_read_strictly_and_what_is_in_doubt_is_refused():
+    marked, bare, grid = [1, START, IMAGE, IMAGE, END, 2], [1, 2, IMAGE, IMAGE, 3, 4], [1, 2, 4]
+    positions, _ = position_ids(QWEN, [marked, bare], image_grid_thw=[grid, grid], strict=False)
+    assert positions[1].tolist() == [[0, 1, 2, 2, 4, 5]] * 2
+    with pytest.raises(ValueError, match="row 1 has 2 image tokens at offset 2 with no start marker"):
+        position_ids(QWEN, [marked, bare], image_grid_thw=[[grid], [grid]], strict=False)
+    cut = [marked, [1, 2, 3, START, IMAGE, IMAGE], [1] * 6]
+    with pytest.raises(ValueError, match="do not tell which prompt"):
+        position_ids(QWEN, cut, image_grid_thw=[grid, [1, 8, 8], [1, 4, 2]], strict=False)
+
+
+@pytest.mark.parametrize("jagged", [False, True])
+def test_ragged_rows_keep_their_packing(jagged):
+    def rows(*values):
+        return torch.nested.nested_tensor(list(map(torch.tensor, values)), layout=torch.jagged) if jagged else values
+
+    positions, _ = position_ids(QWEN, rows([1, 2, 3, 4], [1, 2]), position_ids=rows([0, 1, 0, 1], [0, 1]), strict=False)
+    assert positions[0].tolist() == [[0, 1, 0, 1], [0, 1, 0, 0]]
+
+
 def test_intervals_follow_their_videos():
     ids, grid = [[1, 2, 3, 4], [START, VIDEO, VIDEO, END]], [2, 2, 2]
     inputs = {"video_grid_thw": [[grid], [grid]], "second_per_grid_ts": [[1.0], torch.tensor([3.0])]}

@@ -1,6 +1,7 @@
 """Finds the media of each prompt: as a processor writes them, or else as a trainer leaves them."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,12 +24,12 @@ def find_media(
 ) -> list[list[Item]]:
     if not model.counts_tokens:
         return _read(Source(model, ids, outputs), model, prompts)
-    if not strict:
-        return _read_rollouts(model, ids, prompts, outputs)
     try:
         return _read(Source(model, ids, outputs), model, prompts)
     except (TypeError, ValueError) as error:
         refusal = error
+    if not strict:
+        return _read_rollouts(model, ids, prompts, outputs)
     with contextlib.suppress(TypeError, ValueError):
         drop_masked(source := Source(model, ids, outputs), prompts)
         return _read(source, model, prompts)
@@ -45,7 +46,16 @@ def find_media(
 def _read_rollouts(model: Rule, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]) -> list[list[Item]]:
     source = Rollouts(model, ids, outputs)
     drop_masked(source, prompts)
+    sizes = {kind: Counter(source.sizes(kind)) for kind in source.given}
     drop_spare(source, prompts)
+    spare = {kind: counts - Counter(source.sizes(kind)) for kind, counts in sizes.items()}
+    for row, _, pieces in prompts:
+        for kind, offset, length in source.sampled_runs(pieces):
+            if length in spare[kind]:
+                raise UnclearGridsError(
+                    f"row {row} has {length} {kind} tokens at offset {offset} with no start marker, and a spare grid "
+                    "of that size. Add the marker if they are media; if they were sampled, leave the grid out"
+                )
     return _read(source, model, prompts)
 
 

@@ -174,3 +174,70 @@ def test_a_forward_on_the_instance_is_refused():
     with pytest.raises(ValueError, match=r"LlamaAttention whose forward.*print"):
         patch(model)
     assert not is_patched(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_torchs_default_dtype_does_not_matter(dtype):
+    plain = tiny_model("qwen3_vl")
+    torch.set_default_dtype(dtype)
+    try:
+        patched = patch(copy.deepcopy(plain))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with Ops() as ops:
+        assert_close(patched(IDS).logits, plain(IDS).logits)
+    assert ops.names.count("apply_rope_") == 2
+
+
+def test_a_function_that_is_registered_as_sdpa_runs_in_the_tower(monkeypatch):
+    plain, patched = pair("qwen2_5_vl")
+    functions, inputs = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, tiny_prompt(plain, 2, (1, 3, 2), 1)
+    own = functions["sdpa"]
+    monkeypatch.setitem(functions, "sdpa", lambda module, q, *args, **kwargs: own(module, 3 * q, *args, **kwargs))
+    assert_close(patched(**inputs).logits, plain(**inputs).logits)
+
+
+@pytest.mark.parametrize("helper", ["rotate_half", "_norm"])
+def test_a_helper_that_is_replaced_runs(monkeypatch, helper):
+    plain = tiny_causal("gemma3_text")
+    patched, norm = patch(copy.deepcopy(plain)), type(attention_of(plain).q_norm)
+    owner = norm if helper == "_norm" else inspect.getmodule(norm)
+    own = getattr(owner, helper)
+    monkeypatch.setattr(owner, helper, lambda *args: 0.5 * own(*args))
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+def test_sections_that_are_edited_count():
+    models, positions = pair("qwen2_5_vl"), torch.randint(50, (3, 1, 7))
+    for model in models:
+        model.get_decoder().rotary_emb.mrope_section[:] = [4, 3, 1]
+    assert_close(*(model(IDS, position_ids=positions).logits for model in models))
+
+
+def test_a_hook_inside_a_projection_keeps_what_it_saw():
+    plain, kept = tiny_causal("moshi"), []
+    for model in (plain, patch(copy.deepcopy(plain))):
+        with attention_of(model).q_proj.linear.register_forward_hook(lambda module, _, output: kept.append(output)):
+            model(IDS)
+    assert torch.equal(*kept)
+
+
+def test_cos_and_sin_are_saved_and_differentiated_as_any_tensor(tmp_path):
+    tables = []
+    for model in pair("llama"):
+        torch.save(model.model.rotary_emb(torch.zeros(1), IDS), tmp_path / "tables.pt")
+        assert len(torch.load(tmp_path / "tables.pt")) == 2
+        model.model.rotary_emb.register_forward_hook(lambda module, _, out: tables.append(out[0].requires_grad_()))
+        with torch.enable_grad():
+            model(IDS).logits.sum().backward()
+    assert_close(tables[1].grad, tables[0].grad)
+
+
+def test_one_position_for_all_tokens():
+    assert_close(*(model(IDS, position_ids=torch.tensor([[3]]), use_cache=True).logits for model in pair("qwen3")))
+
+
+def test_fixed_frequencies_follow_the_model_to_its_device(device):
+    model = patch(tiny_model("llama", rope_type="dynamic", factor=2.0), max_model_len=9000).to(device, torch.bfloat16)
+    frequencies = model.model.rotary_emb.prelayer_measured.fixed.inv_freq
+    assert (frequencies.device.type, frequencies.dtype) == (device.type, torch.float32)

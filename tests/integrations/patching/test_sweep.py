@@ -23,6 +23,7 @@ REFUSED = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| Refused: [^|]*\|(.
 GENERATING = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 FAMILIES = [name for name in prelayer.known_families() if name in GENERATING]
 CHANGES = {
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
     "zamba2": {"use_mem_rope": True},
     "lara_mini": {"layer_types": ["linear_attention", "sliding_attention", "full_attention", "sliding_attention"]},
 }

@@ -11,6 +11,22 @@ from prelayer.positions.inputs.arrays import checked_mask
 from prelayer.state.rows import check_rows
 
 PLACEHOLDER_ID = 0  # vLLM puts this at a row's place, whatever it is given
+# One of vLLM and transformers multiplies a prompt's rows by this field, and the other only the tokens that it looks up.
+_SCALED_OTHERWISE = {
+    "falcon_h1": "embedding_multiplier",
+    "granite4_vision": "embedding_multiplier",
+    "hrm_text": "embedding_scale",
+}
+
+
+def check_scaling(config: Any) -> None:
+    """Refuses a model that would not read a soft prompt as it did under PEFT. `config` is transformers'."""
+    field = _SCALED_OTHERWISE.get(config.model_type)
+    if field and (factor := getattr(config.get_text_config(), field, None)) != 1:
+        raise ValueError(
+            f"--prompt-adapters cannot serve model_type {config.model_type!r}: vLLM and transformers differ in whether "
+            f"its {field}, {factor}, applies to a soft prompt"
+        )
 
 
 def padded(rows: Tensor, num_tokens: int) -> tuple[Tensor, list[bool]]:

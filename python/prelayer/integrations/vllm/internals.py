@@ -16,7 +16,7 @@ from torch import Tensor
 from prelayer._checks import show
 from prelayer._version import __version__
 from prelayer.integrations.vllm.catalogue import Catalogue, Entry, Limits, Source, checked_entries
-from prelayer.integrations.vllm.embeds import PLACEHOLDER_ID, checked_embeds, checked_tokens, padded
+from prelayer.integrations.vllm.embeds import PLACEHOLDER_ID, check_scaling, checked_embeds, checked_tokens, padded
 from prelayer.integrations.vllm.on_import import when_imported
 from prelayer.integrations.vllm.rotary import rotary_layer
 from prelayer.integrations.vllm.states import CpuRopeState, GpuRopeState, RunnerPromptEmbedsState
@@ -178,6 +178,7 @@ def _limits(args: Any) -> Limits:
     config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
     if config.runner_type != "generate" or config.is_encoder_decoder:
         raise ValueError(f"--prompt-adapters needs a decoder that generates text, which {show(args.model)} is not")
+    check_scaling(config.hf_config)
     return Limits(_width(config), config.dtype, config.max_model_len)
 
 

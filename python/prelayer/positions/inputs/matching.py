@@ -54,6 +54,11 @@ def drop_spare(source: Source, prompts: list[Prompt]) -> None:
                 f"row {row} has runs of {list(itertools.chain(*groups[row][0]))} {kind} tokens, but "
                 f"{source.names[kind]}[{row}] needs {[sizes[number] for number in groups[row][1]]}"
             )
+        may_be_cut = any(
+            found and sum(found[-1][1:]) == count for found, (_, count, _) in zip(runs, prompts, strict=True)
+        )
+        if rows is None and may_be_cut and (taken := dealt[0]) and taken != list(range(len(taken))):
+            raise UnclearGridsError(_unclear(source, kind))  # its tokens could take a later row's grid
         if None not in dealt:
             source.keep(kind, [number for numbers in dealt for number in numbers or ()])
 
@@ -81,16 +86,20 @@ def _deal(source: Source, kind: str, wanted: list[list[int]], numbers: list[int]
             return None
     deal, *others = set().union(*ways.values())
     if others:
-        raise UnclearGridsError(
-            f"{source.names[kind]} has spare entries, and the counts of tokens do not tell which prompt each belongs "
-            "to: give it as a list with each row's own entries, to position_ids with strict=False"
-        )
+        raise UnclearGridsError(_unclear(source, kind))
     steps = list(deals)
     taken: list[int] = []
     while deal >= 0:
         deal, own = steps[deal]
         taken += reversed(own)
     return taken[::-1]
+
+
+def _unclear(source: Source, kind: str) -> str:
+    return (
+        f"{source.names[kind]} has spare entries, and the counts of tokens do not tell which prompt each belongs "
+        "to: give it as a list with each row's own entries, to position_ids with strict=False"
+    )
 
 
 def _fit(lengths: list[int], sizes: list[int], start: int, markers: int) -> int | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from prelayer._checks import show
 from prelayer.positions.inputs.arrays import plain, token_table
 
-_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "seq_idx")
+_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "seq_idx", "position_ids")
 
 
 def is_ragged(value: Any) -> bool:
@@ -23,7 +23,9 @@ def is_ragged(value: Any) -> bool:
 def padded(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """`inputs` with ragged `input_ids`, and what else has a value for each token, padded on the right."""
     lengths = [len(row) for row in rows_of(inputs["input_ids"])]
-    result = {**inputs, "position_ids": None}  # whose rows may be axes
+    result, marks = dict(inputs), inputs.get("position_ids")
+    if not isinstance(marks, Tensor | list | tuple) or not all(_is_plain_row(row) for row in rows_of(marks)):
+        result["position_ids"] = None  # only those of one axis mark packed prompts
     if inputs.get("attention_mask") is None:
         result["attention_mask"] = [torch.ones(length, dtype=torch.int64, device="cpu") for length in lengths]
     for name in (name for name in _BY_TOKEN if result.get(name) is not None):
@@ -54,3 +56,7 @@ def by_row(name: str, value: Any, depth: int) -> list[list[Any]] | None:
 
 def _is_row(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+
+
+def _is_plain_row(value: Any) -> bool:
+    return _is_row(value) and not (len(value) and _is_row(value[0]))

@@ -45,6 +45,10 @@ class Rollouts(Source):
         """Those after a start marker; or, of a kind that has none in the batch, those long enough to be media."""
         return self._real_runs(pieces, {0}, self._least)  # a run at 0 was not sampled: the prompt was cut inside it
 
+    def sampled_runs(self, pieces: Pieces) -> list[Run]:
+        """The placeholders that are taken for text."""
+        return sorted(set(super().media_runs(pieces)) - set(self.media_runs(pieces)))
+
     def _run_of(self, item: Item) -> int:
         is_split = item.kind == "video" and (self.model.has_audio or "frames" in str(self.model.family.video))
         return item.height * item.width if is_split else item.length

@@ -44,6 +44,7 @@ def patch(model: _Model, *, max_model_len: int | None = None) -> _Model:
         unpatch(model)
         for embedding, measured in plan.embeddings.items():
             setattr(embedding, angles.MEASURED, measured)
+            angles.follow(embedding)
         if core is not None:
             setattr(core, media.FIELDS, fields)
             core.language_model.register_forward_pre_hook(media.merge_hook, prepend=True, with_kwargs=True)

@@ -6,6 +6,7 @@ what it would in the unpatched model.
 
 import dataclasses
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from prelayer.integrations.transformers.patching.columns import Columns, call, f
 from prelayer.integrations.transformers.patching.pairing import Pairing
 
 MEASURED = "prelayer_measured"  # the embedding's attribute
-_NOTE = "prelayer_note"  # a table's
+_NOTES: dict[int, tuple["Angles", str, int]] = {}  # by a table's id. On the tensor, they would be saved with it
 _POSITION_DTYPES = (torch.int64, torch.int32, torch.float32)
 
 Site = tuple[str, str]  # a rotation function's module and name
@@ -26,6 +27,7 @@ Site = tuple[str, str]  # a rotation function's module and name
 class Measured(NamedTuple):
     columns: dict[str | None, Columns]  # by layer type
     pairings: dict[str | None, dict[Site, Pairing]]
+    sections: str
     fixed: nn.Module | None  # a copy that answers for it, under max_model_len
 
 
@@ -43,14 +45,15 @@ def with_note(table: Tensor, angles: Angles, part: str) -> Tensor:
     if table.is_inference():  # which keeps no count of writes
         with torch.inference_mode(False):
             table = table.clone()
-    vars(table)[_NOTE] = angles, part, version_of(table)
+    _NOTES[id(table)] = angles, part, version_of(table)
+    weakref.finalize(table, _NOTES.pop, id(table), None)
     return table
 
 
 def noted(table: Any) -> tuple[Angles | None, str | None]:
-    """What a table was made from and which part it is, unless it has been written to since."""
-    angles, part, version = getattr(table, _NOTE, (None, None, None))
-    return (angles, part) if angles is not None and version == version_of(table) else (None, None)
+    """What a table was made from and which part it is, unless it has been written to since or needs a gradient."""
+    note = _NOTES.get(id(table))
+    return note[:2] if note and note[2] == version_of(table) and not table.requires_grad else (None, None)
 
 
 def overrides(base: Any) -> dict[str, Any]:
@@ -61,9 +64,6 @@ def overrides(base: Any) -> dict[str, Any]:
         source = self if measured.fixed is None else measured.fixed
         if torch.compiler.is_compiling():
             return own(source, x, *args, **kwargs)
-        if source is not self and next(source.buffers()).device != x.device:
-            with torch.inference_mode(False):
-                source.to(x.device)
         output = own(source, x, *args, **kwargs)
         tables = [output] if isinstance(output, Tensor) else output
         if (found := _angles(measured, source, tables[0], *args, **kwargs)) is None:
@@ -71,7 +71,25 @@ def overrides(base: Any) -> dict[str, Any]:
         tables = [with_note(table, found[0], part) for table, part in zip(tables, found[1], strict=True)]
         return tables[0] if isinstance(output, Tensor) else tuple(tables)
 
-    return {"forward": forward}
+    def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = base._apply(self, *args, **kwargs)
+        follow(self)
+        return result
+
+    return {"forward": forward, "_apply": apply}
+
+
+def follow(embedding: nn.Module) -> None:
+    """Moves the fixed copy to the embedding's device. It is no child, so that no cast and no loader touches it."""
+    fixed, device = getattr(embedding, MEASURED).fixed, next(embedding.buffers()).device
+    if fixed is not None and device.type != "meta":
+        with torch.inference_mode(False):
+            fixed.to(device)
+
+
+def sections_of(embedding: nn.Module) -> str:
+    """What decides its columns' axes, in a form that an edit of the lists cannot reach."""
+    return repr([value for name, value in vars(embedding).items() if "section" in name])
 
 
 def _angles(
@@ -79,7 +97,7 @@ def _angles(
 ) -> tuple[Angles, tuple[str, ...]] | None:
     """With the parts of the result. None for a call unlike those that were measured."""
     columns = measured.columns.get(layer_type)
-    if columns is None or type(table) is not Tensor or table.requires_grad:
+    if columns is None or type(table) is not Tensor or sections_of(source) != measured.sections:
         return None
     positions = position_ids.T if columns.of_tower else position_ids[None] if position_ids.dim() == 2 else position_ids
     if positions.shape[1:] != table.shape[:-1] or len(positions) not in (1, columns.num_dims):
@@ -88,6 +106,8 @@ def _angles(
     dtype = positions.dtype if positions.dtype in _POSITION_DTYPES else torch.float32
     positions = positions.to(table.device, dtype, copy=True)
     inv_freq, scale = (getattr(source, field(layer_type, name)) for name in ("inv_freq", "attention_scaling"))
+    if isinstance(scale, Tensor):
+        return None
     turns = {}
     for site, pairing in measured.pairings[layer_type].items():
         indices, axes = on_device(pairing, table.device)

@@ -42,13 +42,15 @@ def field(layer_type: str | None, name: str) -> str:
 
 def labels(count: int) -> Tensor:
     """Frequencies from which an angle tells the index."""
-    return torch.arange(1, count + 1) / (count + 1)
+    return torch.arange(1, count + 1, dtype=torch.float32) / (count + 1)
 
 
 def call(embedding: nn.Module, layer_type: str | None, positions: Tensor, of_tower: bool) -> Any:
     """For positions of [dims, n]."""
     given = positions.T if of_tower else positions if len(positions) == 1 else positions[:, None]
-    return embedding.forward(torch.zeros(1, 1, 1), given, *([] if layer_type is None else [layer_type]))
+    return embedding.forward(
+        torch.zeros(1, 1, 1, dtype=torch.float32), given, *([] if layer_type is None else [layer_type])
+    )
 
 
 def measure(embedding: nn.Module, layer_type: str | None) -> Columns:

@@ -30,7 +30,13 @@ def model_overrides(base: Any) -> dict[str, Any]:
         mask = given.get("attention_mask")
         outputs: dict[str, Any] = {name: given.get(name) for name in _READ_FOR_POSITIONS}
         # To transformers, a mask's numbers do not mark packed prompts.
-        return position_ids(getattr(self, FIELDS), given["input_ids"], None if mask is None else mask.bool(), **outputs)
+        mask = None if mask is None else mask.bool()
+        try:
+            return position_ids(getattr(self, FIELDS), given["input_ids"], mask, **outputs)
+        except ValueError as error:
+            if "strict=False" not in str(error):
+                raise
+            raise ValueError(f"{error}. Give the model what prelayer.position_ids returns, as position_ids") from None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = _by_name(forward_names, args, kwargs)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ class Form(NamedTuple):
     turned: tuple[str, ...]  # q and k, or one tensor
     tables: dict[str, str]  # the part of the embedding's result that each takes
     heads_default: int | None  # of HEADS_OPTION
+    scope: dict[str, Any]  # its module's globals
+    helpers: tuple[str, ...]
 
 
 class Pairing(NamedTuple):
@@ -44,24 +47,40 @@ def rotations(cls: Any) -> dict[str, Any]:
     return {name: value for name, value in global_names(cls.forward).items() if re.match(r"apply_\w*rotary", name)}
 
 
-@functools.cache
 def form_of(function: Any) -> Form | None:
-    """None unless it is transformers' own. With the `kernels` package, that is a module."""
-    if not is_stock(function) or hasattr(function, "__wrapped__"):
+    """None if other code has replaced it, or a helper of it such as rotate_half."""
+    if (form := _form(function)) is None:
         return None
+    for name in form.helpers:
+        if not _is_own(form.scope[name]):
+            return None
+    return form
+
+
+@functools.cache
+def _is_own(function: Any) -> bool:
+    return is_stock(function) and not hasattr(function, "__wrapped__")
+
+
+@functools.cache
+def _form(function: Any) -> Form | None:
+    """With the `kernels` package, the function is a module."""
+    if not _is_own(function):
+        return None
+    scope = vars(sys.modules[function.__module__])
+    helpers = tuple(name for name in scope if name.startswith("rotate_"))
     parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     names = tuple(parameters)
     turned = tuple(itertools.takewhile(lambda name: name not in _PARTS, names))
     heads_default = parameters[HEADS_OPTION].default if HEADS_OPTION in parameters else None
-    return Form(names, turned, {name: _PARTS[name] for name in names if name in _PARTS}, heads_default)
+    return Form(names, turned, {name: _PARTS[name] for name in names if name in _PARTS}, heads_default, scope, helpers)
 
 
 def wave(*shape: int, phase: float = 0.0) -> Tensor:
     """Values for a probe, with a mean that is not zero. They leave torch's random numbers alone."""
-    return ((torch.arange(torch.Size(shape).numel()) * 1.7 + phase).sin() + 0.3).view(shape)
+    return ((torch.arange(torch.Size(shape).numel(), dtype=torch.float32) * 1.7 + phase).sin() + 0.3).view(shape)
 
 
-@functools.cache
 def pairing_of(function: Any, columns: Columns) -> Pairing | None:
     form = form_of(function)
     if form is None or len(form.turned) not in (1, 2) or sorted(form.tables.values()) != sorted(columns.parts):

@@ -81,15 +81,13 @@ class Plan:
             yield "the forward of its attention names no rotation function: other code may have replaced it"
         if module in self.moves:
             fixed = None if length is None else angles.fixed_at(module, measured, length)
-            self.embeddings[module] = angles.Measured(measured, pairings, fixed)
+            self.embeddings[module] = angles.Measured(measured, pairings, angles.sections_of(module), fixed)
 
     def _refuse_or_warn(self, model: Any, functions: dict[angles.Site, Any], problems: list[str]) -> None:
         """No attention of the language model is ours."""
         for (home, name), function in functions.items():
             if name != tower.ROTATION and home.startswith(classes.STOCK) and form_of(function) is None:
-                warnings.warn(
-                    f"other code has replaced {home}.{name}, so the rotation stays {function!r:.80}", stacklevel=4
-                )
+                warnings.warn(f"other code has replaced {home}.{name} or a helper of it, so it stays", stacklevel=4)
                 return
         reason = (
             problems[0] if problems else "it has no rotary embedding with an inv_freq, or no attention that uses one"

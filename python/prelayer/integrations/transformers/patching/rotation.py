@@ -5,6 +5,7 @@ In inference the op works in place, and also does the work of the RMSNorms of q 
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -94,13 +95,16 @@ def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, A
 
 
 def norm_overrides(base: Any) -> dict[str, Any]:
-    own = base.forward
+    own, methods = base.forward, [item for item in vars(base).items() if inspect.isfunction(item[1])]
 
     @classes.outside_compiler
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         call = CALL.get(None)
         if call is None or self not in call.norms or len(args) != 1 or kwargs or type(args[0]) is not Tensor:
             return own(self, *args, **kwargs)
+        for name, method in methods:
+            if getattr(base, name) is not method or name in vars(self):  # such as Gemma's _norm
+                return own(self, *args)
         call.put_off[args[0].data_ptr()] = self
         return args[0]
 
@@ -132,11 +136,8 @@ def _are_plain(children: dict[str, Any], names: tuple[str, ...]) -> bool:
     """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
     for name in names:
         child: Any = children.get(name)
-        if (
-            not (type(child) is nn.Linear or classes.is_stock(type(child)))
-            or has_hooks(child)
-            or "forward" in vars(child)
-        ):
+        is_leaf = type(child) is nn.Linear or (classes.is_stock(type(child)) and not child._modules)
+        if not is_leaf or has_hooks(child) or "forward" in vars(child):
             return False
     return True
 
@@ -149,9 +150,10 @@ def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> A
         angles = call.angles = _angles_of(form, given)
         if angles and (turn := angles.turns.get((scope["__name__"], name))):
             heads_first = dict(turn[0].heads_first).get(given.pop(HEADS_OPTION, form.heads_default))
-            if heads_first is not None and len(given) == len(form.turned) + len(form.tables):
-                inputs = [given[each] for each in form.turned]
-                outputs = _turned(call, angles, turn, heads_first, *inputs)
+            inputs = [given[each] for each in form.turned if each in given]
+            is_usual = heads_first is not None and len(given) == len(form.turned) + len(form.tables)
+            if is_usual and inputs[0].size(-2 if heads_first else -3) == angles.positions.size(-1):  # or they broadcast
+                outputs = _turned(call, angles, turn, bool(heads_first), *inputs)
                 if call.watcher:
                     call.watcher(inputs, outputs)
                 return outputs[0] if len(outputs) == 1 else tuple(outputs)

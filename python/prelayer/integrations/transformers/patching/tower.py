@@ -14,6 +14,7 @@ from prelayer.integrations.transformers.patching.angles import noted, with_note
 
 ROTATION = "apply_rotary_pos_emb_vision"
 REORDER = "permute_input_for_window_attn"  # of a tower that holds its patches window by window
+_SDPA_HOME = "transformers.integrations.sdpa_attention"
 _IS_FLASH, _ATTENTIONS = "is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS"
 
 
@@ -21,11 +22,18 @@ def attention_overrides(base: Any) -> dict[str, Any]:
     """transformers loops over the sequences unless its attention is flash-attn. Under sdpa, ours takes that branch."""
 
     def one_call(scope: dict[str, Any]) -> dict[str, Any]:
+        def is_sdpa(name: str) -> bool:
+            """Other code may have registered a function of its own under that name."""
+            if name != "sdpa":
+                return False
+            function = scope[_ATTENTIONS][name]
+            return function.__module__ == _SDPA_HOME and not hasattr(function, "__wrapped__")
+
         def is_flash(config: Any) -> bool:
-            return internals.attention_name(config) == "sdpa" or scope[_IS_FLASH](config)
+            return is_sdpa(internals.attention_name(config)) or scope[_IS_FLASH](config)
 
         def interface(name: str, default: Any) -> Any:
-            return _attend if name == "sdpa" else scope[_ATTENTIONS].get_interface(name, default)
+            return _attend if is_sdpa(name) else scope[_ATTENTIONS].get_interface(name, default)
 
         if not {_IS_FLASH, _ATTENTIONS} <= classes.global_names(base.forward).keys():
             return {}

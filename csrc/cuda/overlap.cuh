@@ -1,5 +1,5 @@
 // Programmatic dependent launch, from Hopper on: a kernel's blocks are set up while the kernel before it
-// finishes, which hides about a microsecond.
+// finishes, which gains most if that kernel lets them start early.
 //
 // A kernel launched this way calls wait_for_inputs() before it touches memory, and does not use __ldg, which
 // the compiler may move above that wait.

@@ -26,15 +26,7 @@ struct alignas(V * sizeof(T) < 16 ? V * sizeof(T) : 16) Pack {
 
   static __device__ __forceinline__ Pack load(const void* address) { return *static_cast<const Pack*>(address); }
 
-  // A streaming store is the first to leave L2.
-  __device__ __forceinline__ void store(void* address, bool streaming = false) const {
-    using Vector = std::conditional_t<kWords == 4, uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
-    if (streaming) {
-      __stcs(static_cast<Vector*>(address), bit_cast<Vector>(*this));
-    } else {
-      *static_cast<Pack*>(address) = *this;
-    }
-  }
+  __device__ __forceinline__ void store(void* address) const { *static_cast<Pack*>(address) = *this; }
 };
 
 // From a0 b0 a1 b1 ... over both packs, to the a's in the first and the b's in the second.

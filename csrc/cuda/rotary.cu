@@ -7,24 +7,26 @@ namespace prelayer::cuda {
 namespace {
 
 // Up to this many heads in all, each has a warp.
-constexpr int64_t kVeryFewHeads = 1024;
+constexpr int64_t kVeryFewHeads = 2048;
 // Up to this many, more threads with a head each finish sooner.
-constexpr int64_t kFewHeads = 8192;
+constexpr int64_t kFewHeads = 16384;
+
+bool has_any_pairing(const Rotation& r) { return r.reads_adjacent || r.writes_adjacent || r.two_angles; }
 
 template <typename Tile, bool kAnyPairing, bool kNorm, bool kCache>
-cudaError_t launch_kernel(const Rotation& r, uint32_t most_threads, cudaStream_t stream) {
+cudaError_t launch_kernel(const Rotation& r, cudaStream_t stream) {
   const RotaryPlan plan = make_plan<Tile>(r, kCache);
-  const dim3 block = choose_block<Tile>(r, plan, most_threads);
+  const dim3 block = choose_block<Tile>(r, plan);
   const dim3 grid(ceil_div(r.num_tokens, block.z), ceil_div(plan.num_rows, block.y), r.num_batches);
   const size_t bytes = Tile::kOwnAngles ? 0 : block.z * 2 * plan.num_angles * sizeof(float);
   return launch_overlapped<vector_kernel<Tile, kAnyPairing, kNorm, kCache>>(grid, block, bytes, stream, plan);
 }
 
 template <typename Tile, bool kCache>
-cudaError_t launch_tiled(const Rotation& r, uint32_t most_threads, cudaStream_t stream) {
-  return with_flag(r.reads_adjacent || r.writes_adjacent || r.two_angles, [&](auto any) {
+cudaError_t launch_tiled(const Rotation& r, cudaStream_t stream) {
+  return with_flag(has_any_pairing(r), [&](auto any) {
     return with_flag(has_norm(r), [&](auto norm) {
-      return launch_kernel<Tile, decltype(any)::value, decltype(norm)::value, kCache>(r, most_threads, stream);
+      return launch_kernel<Tile, decltype(any)::value, decltype(norm)::value, kCache>(r, stream);
     });
   });
 }
@@ -41,16 +43,27 @@ cudaError_t launch_vectors(const Rotation& r, cudaStream_t stream) {
   if constexpr (V == 8) {
     const int64_t heads = int64_t{r.num_batches} * r.num_tokens * (r.q.num_heads + (1 + kCache) * r.k.num_heads);
     if (heads <= kVeryFewHeads && !r.two_angles && fits<kCache>(r, 2))
-      return launch_tiled<Tiling<T, 2, 1>, kCache>(r, 128, stream);
-    if (heads <= kFewHeads) return launch_tiled<Tiling<T, V, 1>, kCache>(r, 128, stream);
+      return launch_tiled<Tiling<T, 2, 1>, kCache>(r, stream);
+    if (heads <= kFewHeads) return launch_tiled<Tiling<T, V, 1>, kCache>(r, stream);
+    // Four heads to a thread are best, unless they leave many places empty. A norm's setup needs four to pay for it.
+    const auto places = [&r](int each) {
+      return each * (ceil_div(r.q.num_heads, each) + ceil_div(r.k.num_heads, each));
+    };
+    if (!kCache && !has_norm(r) && 20 * places(4) > 21 * places(2)) {
+      return with_flag(has_any_pairing(r), [&](auto any) {
+        return launch_kernel<Tiling<T, V, 2>, decltype(any)::value, false, false>(r, stream);
+      });
+    }
   }
-  return launch_tiled<Tiling<T, V, 4>, kCache>(r, 256, stream);
+  return launch_tiled<Tiling<T, V, 4>, kCache>(r, stream);
 }
 
 template <typename T>
 cudaError_t launch_rotation(const Rotation& r, cudaStream_t stream) {
   if (fits<false>(r, kPerVector<T>)) return launch_vectors<T, false>(r, stream);
-  if (fits<false>(r, 4)) return launch_tiled<Tiling<T, 4, 4>, false>(r, 256, stream);  // heads of 72
+  if constexpr (kPerVector<T> == 8) {
+    if (fits<false>(r, 4)) return launch_tiled<Tiling<T, 4, 2>, false>(r, stream);  // heads of 72
+  }
   return launch_overlapped<element_kernel<T>>(r.num_batches * r.num_tokens, kElementThreads, element_kernel_bytes(r),
                                               stream, r);
 }

@@ -15,19 +15,16 @@ namespace prelayer::cuda {
 constexpr int kMaxRotaryThreads = 256;
 
 // How a kernel shares out the work: a vector has V channels, and a thread kHeads heads.
-template <typename Element, int kVector, int kHeadsPerThread, bool kStreams = false, int kBlocks = 1>
+template <typename Element, int kVector, int kHeadsPerThread>
 struct Tiling {
   using T = Element;
   static constexpr int V = kVector;
   static constexpr int kHeads = kHeadsPerThread;
-  static constexpr bool kStreaming = kStreams;
-  static constexpr int kMinBlocks = kBlocks;
   static constexpr bool kOwnAngles = V == 2;
 };
 
-__device__ __forceinline__ float load_position(const char* address, DType dtype) {
-  const bool wide = dtype == DType::kInt64;
-  return position_of(Words(address, wide), dtype);
+__device__ __forceinline__ Words read_position(const RotaryPlan& plan, uint32_t token, uint32_t axis) {
+  return {plan.positions.head(blockIdx.z, token, min(axis, plan.num_dims - 1)), plan.position_dtype == DType::kInt64};
 }
 
 // A thread's own pairs, in a warp that has one token.
@@ -36,8 +33,7 @@ class OwnAngles {
   __device__ __forceinline__ OwnAngles(const RotaryPlan& plan, uint32_t token, bool turns) {
     const uint32_t first = turns ? 2 * threadIdx.x : 0;
     // Lanes fetch all the axes and pass them round, so that a position need not wait for its pair's axis.
-    const char* position = plan.positions.head(blockIdx.z, token, min(threadIdx.x, plan.num_dims - 1));
-    position_ = Words(position, plan.position_dtype == DType::kInt64);
+    position_ = read_position(plan, token, threadIdx.x);
     frequencies_ = Pack<float, 2>::load(plan.frequencies + first);
     if (plan.num_dims > 1) axes_ = Pack<float, 2>::load(plan.axes + first);
   }
@@ -51,8 +47,9 @@ class OwnAngles {
           cos_sin(__shfl_sync(kAllLanes, position, min(axes_.words[i], uint32_t{kWarp - 1})) * frequency);
       rows_[0][i] = turn.cos * plan.scale, rows_[1][i] = turn.sin * plan.sine_scale;
     }
-    __syncwarp();
   }
+
+  static __device__ __forceinline__ void wait() { __syncwarp(); }
 
   __device__ __forceinline__ void read(uint32_t row, float (&values)[2]) const {
     values[0] = rows_[row][0], values[1] = rows_[row][1];
@@ -67,23 +64,27 @@ class OwnAngles {
 
 // A token's rows in shared memory: cos and sin of the first members, then of the second. A lane reads half of its V
 // values from each half of a row, which avoids bank conflicts.
-template <int V, bool kAnyPairing>
+//
+// With kEarly, a thread asks for its first angle's inputs before its heads. A position would have to wait for its
+// pair's axis, so neighbouring lanes each ask for one axis, which leaves them all in L1.
+template <int V, bool kAnyPairing, bool kEarly>
 class SharedAngles {
  public:
   __device__ __forceinline__ SharedAngles(const RotaryPlan& plan, uint32_t token, bool)
-      : token_(token), num_pairs_(plan.num_pairs) {
+      : token_(token), num_pairs_(plan.num_pairs), first_(threadIdx.y * blockDim.x + threadIdx.x) {
     extern __shared__ __align__(16) float shared[];
     rows_ = shared + threadIdx.z * 2 * plan.num_angles;
+    if (kEarly && first_ < plan.num_angles) guessed_ = read_position(plan, token, threadIdx.x), read_pair(plan, first_);
   }
 
   __device__ __forceinline__ void find(const RotaryPlan& plan) {
     PRELAYER_NO_UNROLL
-    for (uint32_t i = threadIdx.y * blockDim.x + threadIdx.x; i < plan.num_angles; i += blockDim.x * blockDim.y) {
-      const uint32_t member = kAnyPairing && i >= num_pairs_, pair = i - member * num_pairs_;
-      const uint32_t axis = plan.num_dims > 1 ? plan.axes[i] : 0;
-      const float frequency = plan.frequencies[pair];
-      const char* position = plan.positions.head(blockIdx.z, token_, min(axis, plan.num_dims - 1));
-      const float angle = load_position(position, plan.position_dtype) * (axis < plan.num_dims ? frequency : NAN);
+    for (uint32_t i = first_; i < plan.num_angles; i += blockDim.x * blockDim.y) {
+      const uint32_t member = member_of(i), pair = i - member * num_pairs_;
+      if (!kEarly || i != first_) read_pair(plan, i);
+      Words position = guessed_;
+      if (!kEarly || axis_ != min(threadIdx.x, plan.num_dims - 1)) position = read_position(plan, token_, axis_);
+      const float angle = position_of(position, plan.position_dtype) * (axis_ < plan.num_dims ? frequency_ : NAN);
       const CosSin turn = cos_sin(angle);
       uint32_t place = pair / (V / 2) % 2 * (num_pairs_ / 2) + pair / V * (V / 2) + pair % (V / 2);
       if (kAnyPairing && plan.pairs_within_vectors) place = pair;
@@ -91,8 +92,9 @@ class SharedAngles {
       rows_[2 * member * num_pairs_ + place] = turn.cos * plan.scale;
       rows_[(2 * sine_member + 1) * num_pairs_ + place] = turn.sin * plan.sine_scale;
     }
-    __syncthreads();
   }
+
+  static __device__ __forceinline__ void wait() { __syncthreads(); }
 
   __device__ __forceinline__ void read(uint32_t row, float (&values)[V]) const {
 #pragma unroll
@@ -103,9 +105,20 @@ class SharedAngles {
   }
 
  private:
+  __device__ __forceinline__ uint32_t member_of(uint32_t angle) const { return kAnyPairing && angle >= num_pairs_; }
+
+  __device__ __forceinline__ void read_pair(const RotaryPlan& plan, uint32_t angle) {
+    axis_ = plan.num_dims > 1 ? plan.axes[angle] : 0;
+    frequency_ = plan.frequencies[angle - member_of(angle) * num_pairs_];
+  }
+
   uint32_t token_;
   uint32_t num_pairs_;
+  uint32_t first_;
   float* rows_;
+  Words guessed_;
+  uint32_t axis_ = 0;
+  float frequency_ = 0;
 };
 
 // A lane's norm weights, as floats or as T.
@@ -180,9 +193,10 @@ __device__ __forceinline__ void turn_pairs(const Angles& angles, bool two_angles
   packs[1] = Pack<T, V>::narrow(y);
 }
 
-// Without kAnyPairing, pairs are halves with one angle. With kNorm, blockDim.x is a power of two.
+// Without kAnyPairing, pairs are halves with one angle. With kNorm, blockDim.x is a power of two. A norm alone gains
+// from more blocks with fewer registers; with a cache, it loses.
 template <typename Tile, bool kAnyPairing, bool kNorm, bool kCache>
-__global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
+__global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
     vector_kernel(const __grid_constant__ RotaryPlan plan) {
   using T = Tile::T;
   constexpr int V = Tile::V, kHeads = Tile::kHeads;
@@ -209,7 +223,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
   const bool zips = kAnyPairing & turns & (plan.writes_adjacent != 0);
 
   wait_for_inputs(input + from[0]);
-  std::conditional_t<kOwnAngles, OwnAngles, SharedAngles<V, kAnyPairing>> angles(plan, token, turns);
+  std::conditional_t<kOwnAngles, OwnAngles, SharedAngles<V, kAnyPairing, kHeads == 1>> angles(plan, token, turns);
   Pack<T, V> heads[kHeads][2];
   if constexpr (kNorm) memset(heads, 0, sizeof heads);  // idle lanes add to the sum
 #pragma unroll
@@ -229,7 +243,10 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
         scales[h] = part.cache.scale(min(first_head + h, static_cast<uint32_t>(part.num_heads - 1)));
     }
   }
-  angles.find(plan);  // its barrier also keeps the stores to a head behind all its loads
+  angles.find(plan);
+  // The wait also keeps the stores to a head behind all its loads. A single head's norm need not stand behind it.
+  constexpr bool kWaitsLate = kNorm && kHeads == 1;
+  if constexpr (!kWaitsLate) angles.wait();
 
   float weights[2][V];
   if (normed) raw_weights.widen(part, plan.norm_offset, unzips, weights);
@@ -248,6 +265,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
         for (int i = 0; i < 2 * V; ++i) x[i / V][i % V] = __fmul_rn(x[i / V][i % V], factor * weights[i / V][i % V]);
       }
     }
+    if constexpr (kWaitsLate) angles.wait();
     if (turns) {
       turn_pairs(angles, two_angles, x, packs);
       if (zips) zip(packs);
@@ -256,7 +274,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
     }
     if ((h < count) & (!kInPlace | turns | normed)) {
       char* head = output + uint64_t{out.head_stride} * h;
-      packs[0].store(head + to[0], Tile::kStreaming), packs[1].store(head + to[1], Tile::kStreaming);
+      packs[0].store(head + to[0]), packs[1].store(head + to[1]);
     }
   }
 
@@ -269,7 +287,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, Tile::kMinBlocks)
       const Float8Scale scale(scales[h]);
       scale.store(heads[h], plan.cache_dtype, head + to[0] / sizeof(T), head + to[1] / sizeof(T));
     } else {
-      heads[h][0].store(head + to[0], Tile::kStreaming), heads[h][1].store(head + to[1], Tile::kStreaming);
+      heads[h][0].store(head + to[0]), heads[h][1].store(head + to[1]);
     }
   }
 }

@@ -169,7 +169,7 @@ def test_rotary_batches(heads_first):
     ],
 )
 def test_cache(name, engine, float8):
-    case = cache.Case(CPU, name, engine, torch.float16, float8, n=4)
+    case = cache.Case(CPU, name, engine, torch.float16, float8, n=4, heads=(27, 14))
     case.slots = torch.tensor([cache.ROWS - 1, -1, 2**32])
     case.check()
 

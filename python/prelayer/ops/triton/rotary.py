@@ -12,6 +12,7 @@ from prelayer.ops.triton.rotary_kernel import rotary_kernel
 
 _checks = torch.ops.prelayer_checks
 _TILE_PAIRS = 2048
+_CACHE_TILE = 1024  # channels, enough for the widest head
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
@@ -129,10 +130,11 @@ def _launch(
     positions = positions if positions.dim() == 3 else positions.view(-1, 1, positions.size(-1))
     num_pairs, num_heads = len(layout.frequencies), sum(operand.source.size(2) for operand in operands)
     norm = any(operand.norm is not None for operand in operands)
-    copies_rest = 2 * num_pairs < layout.head_dim and (norm or write is not None or q is not operands[0].target)
+    copies_rest = 2 * num_pairs < layout.head_dim and (norm or q is not operands[0].target)
     pairs, channels = triton.next_power_of_2(num_pairs), triton.next_power_of_2(layout.head_dim)
-    v_dim = write.v.size(3) if write else 1
-    heads = _TILE_PAIRS // max(channels // 2 if norm or copies_rest else pairs, triton.next_power_of_2(v_dim) // 2, 16)
+    heads = max(_TILE_PAIRS // (channels // 2 if norm or copies_rest else max(pairs, 16)), 1)
+    v_dim = write.v.size(3) if write else 0
+    v_channels = triton.next_power_of_2(max(v_dim, 1))
     with on_device_of(q):
         rotary_kernel[(q.size(0) * q.size(1), triton.cdiv(num_heads, heads))](
             *operands[0].arguments(),
@@ -164,7 +166,8 @@ def _launch(
             PAIRS=pairs,
             CHANNELS=channels,
             FLOAT8=_MANTISSA_BITS.get(write.caches[0].dtype, 0) if write else 0,
-            CACHE_ALIGNED=write is not None and write.is_aligned(),
-            V_DIM=v_dim if write else 0,
-            V_CHANNELS=triton.next_power_of_2(v_dim),
+            CACHE_ALIGNED=write is not None and write.is_aligned() and is_aligned(operands[1].source),
+            V_DIM=v_dim,
+            V_CHANNELS=v_channels,
+            CACHE_HEADS=min(_CACHE_TILE // max(channels, v_channels), heads),
         )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from prelayer.ops.triton.cache import find_heads, store_in_cache
+from prelayer.ops.triton.cache import store_heads
 from prelayer.ops.triton.memory import (
     FLOAT16,
     FLOAT32,
@@ -87,14 +87,6 @@ def _head(is_q: tl.tensor, q: tl.tuple, k: tl.tuple, batch: tl.tensor, token: tl
     return start + head * tl.where(is_q, q[3], k[3]), tl.where(is_q, q[4], k[4])
 
 
-@triton.jit
-def _store(
-    place: tl.tuple, channel: tl.tensor, live: tl.tensor, x: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
-) -> None:
-    heads, gaps, exists = place
-    tl.store(channels_of(heads, gaps, channel, DTYPE, ALIGNED), x, exists & live[None, :])
-
-
 # fmt: off
 @kernel
 def rotary_kernel(
@@ -119,8 +111,9 @@ def rotary_kernel(
     NORM: tl.constexpr, COPIES_REST: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, CHANNELS: tl.constexpr,
     FLOAT8: tl.constexpr, CACHE_ALIGNED: tl.constexpr, V_DIM: tl.constexpr, V_CHANNELS: tl.constexpr,
+    CACHE_HEADS: tl.constexpr,
 ) -> None:
-    """HEADS, PAIRS and the CHANNELS are the sizes of tiles, which are powers of two. A V_DIM of 0 means no cache."""
+    """PAIRS, the HEADS and the CHANNELS are tile sizes, which are powers of two. A V_DIM of 0 means no cache."""
     # fmt: on
     batch = (tl.program_id(0) // num_tokens.to(tl.int32)).to(tl.int64)
     token = tl.program_id(0) - batch * num_tokens
@@ -176,35 +169,32 @@ def rotary_kernel(
     second_out = (second * (cos2 * scale)[None, :] + first * (sin2 * scale)[None, :]).to(DTYPE)
 
     tl.debug_barrier()  # in place, every store must stay behind every load
-    place = target, target_gap, exists
     if COPIES_REST:
         still = in_head & ((channel < OFFSET) | (channel >= OFFSET + 2 * NUM_PAIRS))
-        _store(place, channel, still, whole, DTYPE, ALIGNED)
+        tl.store(channels_of(target, target_gap, channel, DTYPE, ALIGNED), whole, exists & still[None, :])
     if WRITES_ADJACENT:
         joined = tl.reshape(tl.join(first_out, second_out), (HEADS, 2 * PAIRS))
-        _store(place, OFFSET + both, is_member, joined, DTYPE, ALIGNED)
+        tl.store(channels_of(target, target_gap, OFFSET + both, DTYPE, ALIGNED), joined, exists & is_member[None, :])
     else:
-        _store(place, OFFSET + pair, is_pair, first_out, DTYPE, ALIGNED)
-        _store(place, OFFSET + NUM_PAIRS + pair, is_pair, second_out, DTYPE, ALIGNED)
+        tl.store(channels_of(target, target_gap, OFFSET + pair, DTYPE, ALIGNED), first_out, exists & is_pair[None, :])
+        later = OFFSET + NUM_PAIRS + pair
+        tl.store(channels_of(target, target_gap, later, DTYPE, ALIGNED), second_out, exists & is_pair[None, :])
 
+    # k is read back. Stored from the tiles above, it would change their layout, and so how the norm's sum rounds.
     if V_DIM:
         flat = tl.program_id(0).to(tl.int64)
         row = read_index((slots, slots_stride, slots_type), flat, flat < num_slots)
-        if (flat < num_slots) & (row >= 0) & (row < num_rows) & ((tl.program_id(1) + 1) * HEADS > q_heads):
-            is_k = (number >= q_heads) & (number < q_heads + k_heads)
-            k_cache = kc, kc_block, kc_offset, kc_head, kc_channel, kc_page
-            cache = find_heads(k_cache, (k_scale, k_scale_stride), row, head, is_k)
-            if COPIES_REST:
-                store_in_cache(cache, channel, still, whole, FLOAT8, CACHE_ALIGNED)
-            if WRITES_ADJACENT:
-                store_in_cache(cache, OFFSET + both, is_member, joined, FLOAT8, CACHE_ALIGNED)
-            else:
-                store_in_cache(cache, OFFSET + pair, is_pair, first_out, FLOAT8, CACHE_ALIGNED)
-                store_in_cache(cache, OFFSET + NUM_PAIRS + pair, is_pair, second_out, FLOAT8, CACHE_ALIGNED)
-            column = tl.arange(0, V_CHANNELS)
-            start = v + batch * v_batch + token * v_token + head * v_head
-            sources = channels_of(start, tl.zeros_like(start) + v_channel, column, DTYPE, CACHE_ALIGNED)
-            values = tl.load(sources, is_k[:, None] & (column < V_DIM)[None, :], 0.0)
-            v_cache = vc, vc_block, vc_offset, vc_head, vc_channel, vc_page
-            cache = find_heads(v_cache, (v_scale, v_scale_stride), row, head, is_k)
-            store_in_cache(cache, column, column < V_DIM, values, FLOAT8, CACHE_ALIGNED)
+        tl.debug_barrier()
+        if (flat < num_slots) & (row >= 0) & (row < num_rows):
+            start = tl.program_id(1) * HEADS - q_heads
+            stop = tl.minimum(start + HEADS, k_heads)
+            keys = k + batch * k_batch + token * k_token, k_head, k_channel
+            values = v + batch * v_batch + token * v_token, v_head, v_channel
+            k_cache = kc, kc_block, kc_offset, kc_head, kc_channel, kc_page, k_scale, k_scale_stride
+            v_cache = vc, vc_block, vc_offset, vc_head, vc_channel, vc_page, v_scale, v_scale_stride
+            start = tl.maximum(start, 0)
+            while start < stop:
+                some = start + tl.arange(0, CACHE_HEADS)
+                store_heads(keys, k_cache, row, some, some < stop, HEAD_DIM, CHANNELS, DTYPE, FLOAT8, CACHE_ALIGNED)
+                store_heads(values, v_cache, row, some, some < stop, V_DIM, V_CHANNELS, DTYPE, FLOAT8, CACHE_ALIGNED)
+                start += CACHE_HEADS

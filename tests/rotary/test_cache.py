@@ -181,11 +181,18 @@ def test_a_slot_past_the_cache_is_never_followed(device, name, engine, slot):
 
 
 @pytest.mark.one_way
+@pytest.mark.parametrize("step", [1])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("float8", FLOAT8)
-def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8):
+def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8, step):
     scales = torch.tensor([1, 0.1, 3, 1 / 448, -7e-3, 0.7310586, 1e-40, 2e38, 0, math.inf], device=device)
-    v = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(-1, 1, 512).expand(-1, len(scales), -1)
+    v = (
+        torch.arange(-(2**15), 2**15, step, device=device)
+        .short()
+        .view(dtype)
+        .view(-1, 1, 512)
+        .expand(-1, len(scales), -1)
+    )
     n, rope = len(v), Rotary(16, device=device)
     k, (k_cache, v_cache) = (
         v.new_zeros(n, len(scales), 16),

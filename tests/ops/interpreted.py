@@ -169,14 +169,14 @@ def test_rotary_batches(heads_first):
     ],
 )
 def test_cache(name, engine, float8):
-    case = cache.Case(CPU, name, engine, torch.float16, float8, n=4)
+    case = cache.Case(CPU, name, engine, torch.float16, float8, n=4, heads=(27, 14))
     case.slots = torch.tensor([cache.ROWS - 1, -1, 2**32])
     case.check()
 
 
 @pytest.mark.parametrize("float8", cache.FLOAT8)
 def test_float8_rounding(float8):
-    cache.test_every_value_rounds_to_float8_as_torch_rounds_it(CPU, torch.float16, float8)
+    cache.test_every_value_rounds_to_float8_as_torch_rounds_it(CPU, torch.float16, float8, step=32)  # ties too
 
 
 def test_admission_writes(through_triton):

@@ -28,7 +28,7 @@ def claims():
         yield f"k{fault.name.title().replace('_', '')} == {fault.value}"
     for dtype, code in tables.DTYPE_CODES.items():
         yield f"int(DType::k{str(dtype).removeprefix('torch.').title().replace('Bf', 'BF')}) == {code}"
-    yield f"int(DType::kOther) == {len(tables.DTYPE_CODES)}"
+    yield f"int(DType::kFloat8E4M3) == {len(tables.DTYPE_CODES)}"  # the first that no table holds
     yield f"cuda::kMaxLaunchBytes == {tables.MAX_LAUNCH_BYTES}"
     yield f"kMaxDims == {MAX_DIMS}"
 

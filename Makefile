@@ -9,7 +9,7 @@ SANITIZE_TESTS := $(patsubst %,tests/ops/test_%.py,bad_input direct merge_embeds
 	$(patsubst %,tests/state/test_%.py,admission results step_properties) $(wildcard tests/state/test_stress_*.py) \
 	tests/rotary/test_rotary.py
 
-.PHONY: demo peers test test-vllm stress sanitize lint format bench dist check-dist clean
+.PHONY: demo peers test test-vllm stress sanitize lint format bench dist check-dist check-versions clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/pictures.py
@@ -61,6 +61,9 @@ dist: $(INSTALLED)
 
 check-dist: dist
 	sh scripts/check_packages.sh $(BIN)/python
+
+check-versions: dist
+	sh scripts/check_versions.sh $(BIN)/python
 
 clean:
 	rm -rf .venv .venv-vllm build dist python/*.egg-info python/prelayer/*.so

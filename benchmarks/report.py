@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
-# A page asks for a table by the name of its CSV, or as "headline" or "jobs".
+# A page asks for a table by the name of its CSV, or as "headline", "jobs" or "patched".
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINE = {
     "step, decode 256": "Step: 256 decodes",
@@ -17,11 +17,20 @@ _HEADLINE = {
     "step, mixed 8192": "Step: 8192 tokens, mixed",
     "rotary, 256, bfloat16": "Rotary: 256 tokens",
     "rotary, 8192, bfloat16": "Rotary: 8192 tokens",
+    "norm, rotary and write, 256, bfloat16": "Norm, rotary and cache write: 256 tokens",
+    "norm, rotary and write, 8192, bfloat16": "Norm, rotary and cache write: 8192 tokens",
 }
 _JOBS = {
     "images": "Qwen3-VL-4B, 128 pictures, 128 new tokens each",
     "images, answers of 16 to 512": "The same, 16 to 512 new tokens",
     "text": "Qwen2.5-3B, 256 prompts, 64 new tokens each",
+}
+_PATCHED = {
+    "Qwen3-VL, 16 images, 41,592 patches": "Qwen3-VL's tower, 16 images",
+    "Qwen3-VL, video, 30,720 patches": "The same, a video",
+    "Qwen2.5-VL, 16 images, 41,592 patches": "Qwen2.5-VL's tower, 16 images",
+    "model, decode": "Qwen3-VL-4B, an eager decoding step",
+    "model, training": "The same, an eager training step",
 }
 _COLOURS = {"prelayer": "#0b6e4f", "vLLM": "#d1495b", "SGLang": "#edae49", "torch.compile": "#8d99ae"}
 
@@ -37,7 +46,7 @@ def read(name: str) -> Races:
 
 
 def headline() -> dict[str, dict[str, float]]:
-    races = read("step-cuda") | read("rotary-cuda")
+    races = read("step-cuda") | read("rotary-cuda") | read("cache-cuda")
     return {
         label: {name: float(row["median"]) for name, row in races[work, "replay"].items()}
         for work, label in _HEADLINE.items()
@@ -62,6 +71,13 @@ def table(name: str) -> str:
         names, races = ["prelayer", "model.generate", "floor"], read("generate-cuda")
         rows = [[label, *(_number(float(races[w, "warm"][n]["median"])) for n in names)] for w, label in _JOBS.items()]
         return _markdown(["Seconds", *names], 1, rows)
+    if name == "patched":
+        names, races = ["prelayer", "transformers", "transformers, flash"], read("towers-cuda") | read("models-cuda")
+        times = {label: races[work, "eager"] for work, label in _PATCHED.items()}
+        rows = [
+            [label, *(_number(float(t[n]["median"])) if n in t else "" for n in names)] for label, t in times.items()
+        ]
+        return _markdown(["Milliseconds", "patched", "as shipped", "on flash attention"], 1, rows)
     races = read(name)
     names = list(dict.fromkeys(contender for race in races.values() for contender in race))
     rows = []
@@ -82,7 +98,7 @@ def filled(page: Path) -> str:
 def draw(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 5), layout="constrained")
+    figure = Figure(figsize=(9, 6), layout="constrained")
     axes, y, ticks = figure.subplots(), 0, {}
     for label, times in headline().items():
         names = [name for name in _COLOURS if name in times]

@@ -1,12 +1,17 @@
 """Every private name of torch that prelayer uses. Where one is only a shorter way, the public way stands in for it."""
 
+import collections
+import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.weak import WeakIdKeyDictionary
 
 # The first state imports torch._dynamo and with it the module below, whose default arguments keep the default process
 # group. Its threads would outlive destroy_process_group and could abort the exit, so import it while there is no group.
@@ -37,6 +42,8 @@ current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cu
 check_value = torch._check_value
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 _GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+# The memory that our ops write, for each graph that Dynamo is building.
+_WRITTEN = WeakIdKeyDictionary()
 
 
 def outside_graphs(method: _Method) -> _Method:
@@ -54,6 +61,43 @@ def mark_lasting(tensor: Tensor) -> None:
     """
     torch._dynamo.mark_static(tensor)
     torch._dynamo.mark_static_address(tensor)
+
+
+def pin_overlapping_inputs(written: list[Tensor]) -> None:
+    """While Dynamo traces a write: ties the graph to the offsets of those of its inputs that overlap in that memory.
+
+    AOTAutograd replaces such inputs by their base, and makes them again at the offsets of the first call. Neither its
+    guards nor its cache on disk look at offsets, so the views of another layer would be taken for the first one's.
+    """
+    tracer = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    if (frame := getattr(tracer, "current_tx", None)) is None:
+        return
+    if frame.output not in _WRITTEN:
+        frame.output.add_graph_finalizer(functools.partial(_pin, _WRITTEN.setdefault(frame.output, set())))
+    _WRITTEN[frame.output].update(StorageWeakRef(tensor.untyped_storage()) for tensor in written)
+
+
+def _pin(written: set[StorageWeakRef], module: torch.fx.GraphModule) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    sharing = collections.defaultdict(list)
+    for node in module.graph.find_nodes(op="placeholder"):
+        fake = node.meta["grapharg"].fake_tensor
+        if type(fake) is torch._subclasses.FakeTensor and fake.layout == torch.strided:
+            sharing[StorageWeakRef(fake.untyped_storage())].append(node.meta["grapharg"])
+    places = []
+    for views in (views for storage, views in sharing.items() if storage in written and len(views) > 1):
+        for i in sorted(torch._C._dynamo.guards.compute_overlapping_tensors([view.example for view in views], False)):
+            offset, base = views[i].fake_tensor.storage_offset(), views[i].example._base
+            if isinstance(offset, int):  # a symbol is an input of the graph
+                source = TensorPropertySource(views[i].source, TensorProperty.STORAGE_OFFSET)
+                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+                places.append((i, offset, None if base is None else list(base.shape)))
+    if places:  # the cache's key holds the graph's text
+        with module.graph.inserting_before(module.graph.find_nodes(op="output")[0]):
+            module.graph.call_function(torch._assert, (True, str(places)))
+        module.recompile()
 
 
 def may_have_tangents() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelayer._torch import schema_arguments
+from prelayer._torch import pin_overlapping_inputs, schema_arguments
 from prelayer.ops import library  # noqa: F401  (defines the ops)
 
 
@@ -21,10 +21,14 @@ def defaults_of(name: str) -> dict[str, Any]:
 def register_fake(name: str, fake: Callable[..., Any]) -> None:
     """`fake` gets every argument of the op's schema by name, so it need name only those that it reads."""
     defaults = defaults_of(name)
+    written = [a.name for a in schema_arguments(getattr(torch.ops.prelayer, name).default) if a.is_write]
 
     @torch.library.register_fake(f"prelayer::{name}")
     def _(*args: Any, **kwargs: Any) -> Any:
-        return fake(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        if tensors := [given[each] for each in written if given[each] is not None]:
+            pin_overlapping_inputs(tensors)
+        return fake(**given)
 
 
 def check_device(anchor: Tensor, **tensors: Tensor) -> None:

@@ -68,6 +68,12 @@ void apply_rope_and_cache_(Tensor positions, Tensor q, Tensor k, Tensor v, Tenso
   PRELAYER_REQUIRE(
       values.empty() || (values.data() != keys.data() && (values.data() != queries.data() || queries.empty())),
       "v is the same memory as q or k, which are rotated while v is read");
+  for (const Argument* cache : {&to_k, &to_v}) {
+    for (const Argument* x : {&queries, &keys, &values}) {
+      PRELAYER_REQUIRE(cache->data() != x->data() || cache->empty() || x->empty(), cache->name,
+                       " is the same memory as ", x->name, ", which is read while the cache is written");
+    }
+  }
 
   CacheWrite& write = call.r.write;
   write.slots.values = rows.indices(queries);

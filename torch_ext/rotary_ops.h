@@ -69,7 +69,8 @@ class RotationCall {
     PRELAYER_REQUIRE(norm.rank == 1 && norm.size(0) == r.head_dim, name, " must have shape [", r.head_dim, "], got ",
                      norm.shape());
     PRELAYER_REQUIRE(norm.is_float(), name, " must have dtype float32, float16 or bfloat16, got ", norm.dtype_name());
-    PRELAYER_REQUIRE(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative, got ", eps);
+    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(eps)) && eps >= 0, "eps must be finite and not negative, got ",
+                     eps);
     PRELAYER_REQUIRE(std::isfinite(static_cast<float>(offset)), "norm_offset must be finite, got ", offset);
     operand.norm = norm.data();
     operand.norm_dtype = norm.dtype;

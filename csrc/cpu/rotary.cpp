@@ -180,7 +180,7 @@ void rotate_tokens(const Rotation& r, const Constants& constants, int64_t begin,
     fill_angles(r, constants, batch, token, angles);
     rotate_heads<T>(constants.layout, r.q, angles, r.q.norm ? &constants.norms[0] : nullptr, batch, token);
     rotate_heads<T>(constants.layout, r.k, angles, r.k.norm ? &constants.norms[1] : nullptr, batch, token);
-    if (const int64_t row = r.write.slots[i]; row >= 0) store_token(r, batch, token, row);
+    if (const int64_t row = r.write.slots[i]; r.write.slots.is_row(row)) store_token(r, batch, token, row);
   }
 }
 

@@ -180,19 +180,22 @@ def test_a_slot_past_the_cache_is_never_followed(device, name, engine, slot):
     torch.testing.assert_close((case.q, case.memory), before, rtol=0, atol=0)
 
 
+def test_a_slot_that_the_store_itself_overwrites_is_not_followed_past_the_cache():
+    memory = torch.zeros(2, 64, 1, 4)
+    k_cache, v_cache = memory[:, :8]
+    slots = v_cache[0, 0, :2].view(torch.int32)
+    v = torch.full((2, 1, 4), 40, dtype=torch.int32).view(torch.float32)
+    Rotary(4).rotate_and_cache_(torch.arange(2), *torch.ones(2, 2, 1, 4), v, k_cache, v_cache, slots)
+    assert slots.tolist() == [40, 40]
+    assert not memory[:, 8:].view(torch.int32).any()
+
+
 @pytest.mark.one_way
-@pytest.mark.parametrize("step", [1])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("float8", FLOAT8)
-def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8, step):
+def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8):
     scales = torch.tensor([1, 0.1, 3, 1 / 448, -7e-3, 0.7310586, 1e-40, 2e38, 0, math.inf], device=device)
-    v = (
-        torch.arange(-(2**15), 2**15, step, device=device)
-        .short()
-        .view(dtype)
-        .view(-1, 1, 512)
-        .expand(-1, len(scales), -1)
-    )
+    v = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(-1, 1, 512).expand(-1, len(scales), -1)
     n, rope = len(v), Rotary(16, device=device)
     k, (k_cache, v_cache) = (
         v.new_zeros(n, len(scales), 16),
@@ -261,6 +264,8 @@ def test_transformers_reads_back_what_its_own_cache_would_hold(device):
         (lambda c: {"k_cache": c.k_cache.view(torch.uint8)}, "k_cache must have k's dtype.*uint8"),
         (lambda c: {"v_cache": c.v_cache.to(torch.float8_e5m2)}, "v_cache has dtype float8_e5m2.*float8_e4m3fn"),
         (lambda c: {"v_cache": c.k_cache}, "k_cache and v_cache are the same memory"),
+        (lambda c: {"v": c.v_cache.view(c.v.dtype).as_strided(c.v.shape, c.v.stride())}, "v_cache is the same.* as v"),
+        (lambda c: {"eps": 1e300}, r"eps must be finite.*1e\+300"),
         (lambda c: {"v_cache": c.v_cache[:1].expand(7, -1, -1, -1)}, "v_cache.*expanded"),
         (lambda c: {"v_cache": c.v_cache[0, :1].expand(2**31, -1, -1)}, r"v_cache.*over 2\^31 - 1 rows"),
         (lambda c: {"k_cache": c.k_cache.bfloat16(), "v_cache": c.v_cache.bfloat16()}, "k_scale is given"),

@@ -329,6 +329,27 @@ def test_a_flat_batch_of_as_many_sequences_as_tokens_turns_the_tail_of_every_hea
     assert_rounded(rope(positions, q)[0], expected.view(q.shape))
 
 
+@pytest.mark.parametrize("n", [1, 2, 4])
+@pytest.mark.parametrize("q_width, k_width", [(16, 48), (48, 48), (48, 4)])
+def test_heads_as_wide_as_several_turn_one_tail_at_any_number_of_tokens(device, n, q_width, k_width):
+    """DeepSeek's absorbed heads of 576 are three times its head size. Here k shows that they are heads."""
+    rope, tail = Rotary(16, 4, rotates_tail=True, device=device), Rotary(4, device=device)
+    positions = torch.arange(100, 100 + n, device=device)
+    q, k = torch.randn(n, 4, q_width, device=device), torch.randn(n, 1, k_width, device=device)
+    expected = [torch.cat([x[..., :-4].double(), reference(tail, positions[None], x[..., -4:])], -1) for x in (q, k)]
+    new = rope(positions, q, k)
+    rope.rotate_(positions, q, k)
+    for got, wanted in zip((*new, q, k), expected * 2, strict=True):
+        assert_rounded(got, wanted)
+
+
+def test_wide_heads_that_nothing_tells_from_a_flat_batch_get_a_warning(device):
+    rope = Rotary(16, 4, rotates_tail=True, device=device)
+    with pytest.warns(UserWarning, match="heads of 48.*head_size=48") as caught:
+        rope.rotate_(torch.arange(2, device=device), torch.randn(2, 4, 48, device=device))
+    assert caught[0].filename == __file__
+
+
 def test_a_refused_slice_of_k_leaves_q_alone(device):
     rope = Rotary(16, 4, rotates_tail=True, device=device)
     positions, q, k = inputs(rope, device)

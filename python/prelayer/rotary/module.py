@@ -45,7 +45,7 @@ class Rotary(nn.Module):
         sections: Pairs for each position axis. None is one axis.
         section_layout: "chunked", "interleaved", "alternating" (ERNIE), "channels" (HunYuan), or "axial" (vision
             towers), in which every axis has the same frequencies.
-        rotates_tail: The last `rotary_dim` channels turn, not the first, in heads of any width.
+        rotates_tail: The last `rotary_dim` channels turn, not the first. Heads may differ from `head_size`.
         max_model_len: Fixes the frequencies of dynamic and longrope scaling. By default, `max_position`.
     """
 
@@ -120,8 +120,9 @@ class Rotary(nn.Module):
         """New tensors, differentiable in q and k."""
         positions, layout = self._arguments(positions, q, k, heads_first)
         refuse_tangents(q=q, k=k)
-        if self._widths_differ(q, k):
-            return self(positions, q, heads_first=layout[-1])[0], self(positions, k, heads_first=layout[-1])[0]
+        if k is not None and self._widths_differ(q, k):
+            k_layout = self._layout(positions, k, layout[-1])
+            return _apply_rope(positions, q, None, *layout)[0], _apply_rope(positions, k, None, *k_layout)[0]
         q, k_out = _apply_rope(positions, q, k, *layout)
         return q, None if k is None else k_out
 
@@ -229,23 +230,18 @@ class Rotary(nn.Module):
     def _arguments(
         self, positions: Tensor, q: Tensor, k: Tensor | None, heads_first: bool | None
     ) -> tuple[Tensor, tuple[Any, ...]]:
-        """Positions, and the ops' arguments from `frequencies` to `heads_first`."""
+        positions, heads_first = line_up(positions, q, k, heads_first, self.num_dims, self.head_size, self.rotates_tail)
+        return positions, self._layout(positions, q, heads_first)
+
+    def _layout(self, positions: Tensor, x: Tensor, heads_first: bool) -> tuple[Any, ...]:
+        """The ops' arguments from `frequencies` to `heads_first`, for positions that are lined up."""
         width, offset = self.head_size, 0
-        positions, heads_first = line_up(positions, q, k, heads_first, self.num_dims, width, self.rotates_tail)
-        if self.rotates_tail and q.dim():
-            if q.dim() > max(positions.dim(), 2) or q.size(-1) == self.rotary_dim:  # not a row of several heads
-                width = q.size(-1)
+        if self.rotates_tail and x.dim():
+            if x.dim() > max(positions.dim(), 2) or x.size(-1) == self.rotary_dim:  # not a row of several heads
+                width = x.size(-1)
             offset = width - self.rotary_dim
         buffers = self._buffers  # attribute access on a module costs a microsecond each
-        return positions, (
-            buffers["inv_freq"],
-            buffers["axes"],
-            width,
-            *self._adjacent,
-            offset,
-            self.scale,
-            heads_first,
-        )
+        return buffers["inv_freq"], buffers["axes"], width, *self._adjacent, offset, self.scale, heads_first
 
     def _narrowed_to(
         self, k: Tensor, positions: Tensor, q: Tensor, layout: tuple[Any, ...]
@@ -256,7 +252,7 @@ class Rotary(nn.Module):
             return q, layout
         heads = q if q.size(-1) == width else q.unflatten(-1, (-1, width))
         tails = heads[..., width - self.rotary_dim :]
-        return tails, self._arguments(positions, tails, None, layout[-1])[1]
+        return tails, self._layout(positions, tails, layout[-1])
 
     def _rotate_apart_(
         self,
@@ -272,15 +268,15 @@ class Rotary(nn.Module):
         """Two launches. A refusal of either leaves both tensors as they were."""
         if k.numel() and any(size > 1 and stride == 0 for size, stride in zip(k.shape, k.stride(), strict=True)):
             raise ValueError(f"k is written to, so it cannot be an expanded view; got shape {list(k.shape)}")
-        k_layout = self._arguments(positions, k, None, layout[-1])[1]
+        k_layout = self._layout(positions, k, layout[-1])
         rotated = k.clone()
         _apply_rope_(positions, rotated, None, *k_layout, k_norm, None, eps, norm_offset)
         _apply_rope_(positions, q, None, *layout, q_norm, None, eps, norm_offset)
         k.copy_(rotated)
 
-    def _widths_differ(self, q: Tensor, k: Tensor | None) -> bool:
+    def _widths_differ(self, q: Tensor, k: Tensor) -> bool:
         """In latent attention, q has whole heads and k only the channels that turn."""
-        return self.rotates_tail and k is not None and q.shape[-1:] != k.shape[-1:]
+        return self.rotates_tail and q.shape[-1:] != k.shape[-1:]
 
     def _make_buffer(self, name: str, device: torch.device | None) -> None:
         values, dtype = self._values[name]

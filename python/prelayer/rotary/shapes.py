@@ -1,6 +1,9 @@
 """Tells from their shapes how positions, q and k line up."""
 
+import warnings
+
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from prelayer._checks import show
 
@@ -19,7 +22,7 @@ def line_up(
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
     rank = positions.dim()
-    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_flat_batch(positions, q, head_size, any_width)):
+    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_flat_batch(positions, q, k, head_size, any_width)):
         if rank == 1:
             positions = positions[None, None]
         elif rank == 2:  # [batch, n] as in transformers, unless only [dims, n] fits
@@ -32,13 +35,22 @@ def line_up(
     return positions, bool(heads_first)
 
 
-def _is_flat_batch(positions: Tensor, q: Tensor, head_size: int, any_width: bool) -> bool:
+def _is_flat_batch(positions: Tensor, q: Tensor, k: Tensor | None, head_size: int, any_width: bool) -> bool:
     """[batch, n, heads * head_dim], and not [n, heads, head_dim]."""
     if positions.dim() not in (1, 2):
         return True
     is_one_head = q.size(2) == head_size or (any_width and q.size(2) % head_size != 0)
     if is_one_head and positions.size(-1) == q.size(0):
         return False
+    if any_width and not is_one_head and positions.size(-1) == q.size(0):  # its rows may be wide heads
+        if k is not None and (k.dim() == 2 or (k.dim() == 3 and k.size(1) != q.size(1))):
+            return False
+        if q.size(1) != q.size(0) and not is_compiling():
+            warnings.warn(
+                f"q has heads of {q.size(2)}, a multiple of head_size {head_size}. With as many tokens as heads, it "
+                f"would be read as [batch, n, heads * {head_size}]: make the Rotary with head_size={q.size(2)}",
+                stacklevel=5,
+            )
     return positions.size(-1) == q.size(1) and (positions.dim() == 2 or any_width or not is_one_head)
 
 

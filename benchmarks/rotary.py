@@ -1,6 +1,7 @@
 """The rotation of q and k, beside vLLM, SGLang, transformers and one in-place pass over the same bytes."""
 
 import functools
+import types
 from collections.abc import Iterator
 
 import torch
@@ -29,6 +30,10 @@ def _rotate_by_flip(q: Tensor, k: Tensor, cos: Tensor, signed_sin: Tensor) -> tu
     return tuple((x * cos + x.flip(-2) * sin).flatten(-2) for x in halves)
 
 
+def _copy_of(function: Call) -> Call:
+    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+
+
 class Case:
     """Every contender returns, or leaves in place, the rotated q."""
 
@@ -48,22 +53,23 @@ class Case:
         return q, k, *qwen.Qwen3VLTextRotaryEmbedding(CONFIG).to(q.device)(q, self.positions[:, None])
 
     def compiled(self, normed: bool) -> Contender:
-        """Into buffers that it keeps."""
+        """Each formula into new tensors and into buffers that it keeps, with and without Inductor's tuning."""
         q, k, cos, sin = self.given()
         norm = qwen.Qwen3VLTextRMSNorm(HEAD_DIM, EPS).to(q) if normed else torch.nn.Identity()
 
-        @torch.compile(fullgraph=True, dynamic=False)
-        def into(
-            q_out: Tensor, k_out: Tensor, rotate: Call, q: Tensor, k: Tensor, *turn: Tensor
-        ) -> tuple[Tensor, Tensor]:
+        def layer(buffers: tuple[Tensor, ...], rotate: Call, q: Tensor, k: Tensor, *turn: Tensor) -> tuple[Tensor, ...]:
             q, k = rotate(norm(q), norm(k), *turn)
-            return q_out.copy_(q), k_out.copy_(k)
+            return (buffers[0].copy_(q), buffers[1].copy_(k)) if buffers else (q, k)
 
         buffers = torch.empty_like(q), torch.empty_like(k)
         signed_sin = sin * torch.tensor([-1, 1]).repeat_interleave(HEAD_DIM // 2).to(sin)
-        return (
-            functools.partial(into, *buffers, _rotate_as_transformers, q, k, cos, sin),
-            functools.partial(into, *buffers, _rotate_by_flip, q, k, cos, signed_sin),
+        compile_ = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+        return tuple(
+            # A copy of the code for each, or a call would first fail the guards of the others' graphs.
+            functools.partial(compile_(_copy_of(layer), options=options), into, rotate, q, k, cos, sine)
+            for options in ({}, {"coordinate_descent_tuning": True})[: 1 + q.is_cuda]
+            for into in ((), buffers)
+            for rotate, sine in ((_rotate_as_transformers, sin), (_rotate_by_flip, signed_sin))
         )
 
     def triton(self, *norms: Tensor) -> Call:

@@ -11,7 +11,7 @@ cp -r "$root/examples/demo" .
 # PYTHON's own environment would hide a dependency that the package fails to ask for, so take the one that made it.
 base=$("$python" -c 'import sys; print(sys.base_prefix)')/bin/python3
 
-for source in "file://$(echo "$root"/dist/*.whl)" "file://$(echo "$root"/dist/*.tar.gz)" "git+file://$root"; do
+for source in "file://$(echo "$root"/dist/*.whl)" "file://$(echo "$root"/dist/*.tar.gz)" "git+file://localhost$root"; do
   echo "== $source"
   rm -rf .venv
   sh "$root/scripts/make_venv.sh" "$base"

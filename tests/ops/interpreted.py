@@ -176,7 +176,7 @@ def test_cache(name, engine, float8):
 
 @pytest.mark.parametrize("float8", cache.FLOAT8)
 def test_float8_rounding(float8):
-    cache.test_every_value_rounds_to_float8_as_torch_rounds_it(CPU, torch.float16, float8, step=32)  # ties too
+    cache.check_float8_rounding(CPU, torch.float16, float8, step=32)  # ties too
 
 
 def test_admission_writes(through_triton):

@@ -190,12 +190,11 @@ def test_a_slot_that_the_store_itself_overwrites_is_not_followed_past_the_cache(
     assert not memory[:, 8:].view(torch.int32).any()
 
 
-@pytest.mark.one_way
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("float8", FLOAT8)
-def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8):
+def check_float8_rounding(device, dtype, float8, step):
+    """Stores one in every `step` bit patterns of `dtype`, under each scale."""
     scales = torch.tensor([1, 0.1, 3, 1 / 448, -7e-3, 0.7310586, 1e-40, 2e38, 0, math.inf], device=device)
-    v = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(-1, 1, 512).expand(-1, len(scales), -1)
+    values = torch.arange(-(2**15), 2**15, step, device=device).short().view(dtype)
+    v = values.view(-1, 1, 512).expand(-1, len(scales), -1)
     n, rope = len(v), Rotary(16, device=device)
     k, (k_cache, v_cache) = (
         v.new_zeros(n, len(scales), 16),
@@ -206,6 +205,13 @@ def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8):
     expected = quantised(v, scales, float8).float()
     torch.testing.assert_close(v_cache.float(), expected, rtol=0, atol=0, equal_nan=True)
     assert (v_cache.float().signbit() == expected.signbit())[~expected.isnan()].all()
+
+
+@pytest.mark.one_way
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("float8", FLOAT8)
+def test_every_value_rounds_to_float8_as_torch_rounds_it(device, dtype, float8):
+    check_float8_rounding(device, dtype, float8, step=1)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,9 @@ for versions in "torch==2.10.0 safetensors==0.5.0" "torch==2.14.1 safetensors==0
   "$python" -m pip install --quiet --no-compile $versions "$root"/dist/*.whl
   (cd "$work" && "$python" -m prelayer info) # before pytest brings what the wheel may have failed to ask for
   "$python" -m pip install --quiet pytest hypothesis numpy
-  (cd "$root" && "$python" -m pytest -q -m "not weights" tests/state/test_admission.py tests/state/test_results.py \
+  # These need no transformers, which would ask for a newer safetensors.
+  (cd "$root" && "$python" -m pytest -q -m "not weights" tests/adapters/test_files.py tests/adapters/test_limits.py \
+    tests/state/test_step_properties.py tests/state/test_results.py \
     tests/ops/test_bad_input.py tests/ops/test_direct.py tests/ops/test_merge_embeds.py tests/rotary/test_rotary.py \
     tests/rotary/test_compiled_views.py)
 done

@@ -112,6 +112,16 @@ def test_each_way_in_which_a_gpu_shares_out_the_work(device, name, norms):
             case.check()
 
 
+@pytest.mark.one_way
+@pytest.mark.parametrize("float8", [None, *FLOAT8])
+def test_batches_of_float16_at_each_size(device, float8):
+    for count in HEAD_COUNTS[device.type]:
+        case = Case(device, dtype=torch.float16, float8=float8, n=count // 69 * 3, heads=(13, 5))
+        batched = {name: getattr(case, name).unflatten(0, (3, -1)).transpose(1, 2) for name in "qkv"}
+        batched["positions"] = case.positions.view(3, 3, -1)
+        case.check(lambda batched=batched, rope=case.rope, **given: rope.rotate_and_cache_(**given | batched))
+
+
 @pytest.mark.parametrize("v_dim", [1, 24, 64, 192, 512, 1024])
 def test_v_of_another_size(device, v_dim):
     for count in HEAD_COUNTS[device.type]:

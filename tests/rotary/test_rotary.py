@@ -99,6 +99,22 @@ def test_a_token_gets_the_same_bits_however_a_gpu_shares_out_the_work(device, na
                 assert_same_bits(part, whole[: len(part)])
 
 
+@pytest.mark.one_way
+@pytest.mark.parametrize("pairing", ["halves", "adjacent", "adjacent_to_halves"])
+@pytest.mark.parametrize("head_size, rotary_dim, tail", [(72, 72, False), (80, 40, False), (88, 24, True)])
+def test_heads_that_fill_only_half_vectors(device, pairing, head_size, rotary_dim, tail):
+    rope = Rotary(head_size, rotary_dim, pairing=pairing, rotates_tail=tail, device=device)
+    for dtype in DTYPES[1:]:
+        positions, *sources = inputs(rope, device, dtype, n=37, heads=(13, 5))
+        for norm in (None, torch.rand(head_size).to(device, dtype) + 0.5):
+            turned = [x.clone() for x in sources]
+            rope.rotate_(positions, *turned, norm, norm)
+            for got, x in zip(turned, sources, strict=True):
+                assert_rounded(got, reference(rope, positions, x, norm))
+        for got, x in zip(rope(positions, *sources), sources, strict=True):
+            assert_rounded(got, reference(rope, positions, x))
+
+
 @pytest.mark.parametrize("name", ["plain", "interleaved partial", "odd"])
 def test_the_offset_of_a_norm_is_added_in_float32(device, name):
     """1 + weight would be just 1 in bfloat16."""

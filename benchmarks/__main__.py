@@ -15,6 +15,7 @@ from benchmarks.timing import Figure
 
 SUITES = (
     "generate",
+    "breakdown",
     "step",
     "memory",
     "rotary",

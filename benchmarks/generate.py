@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,22 +27,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import jobs
 from benchmarks.adapters import VIRTUAL_TOKENS, save_adapters
-from benchmarks.timing import Figure
+from benchmarks.timing import Figure, seconds_of
 from examples.tiny_folder import WORDS, save_tiny_llava
 
 ROUNDS, NUM_ADAPTERS = 3, 64
 PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files").split(",")
 
 Job = Callable[[], object]
-
-
-def seconds_of(job: Job) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
-    start = time.perf_counter()
-    job()
-    wait()
-    return time.perf_counter() - start
 
 
 def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
@@ -90,7 +80,7 @@ def race_job(work: str, model: Any, requests: list[Request], peer_rounds: int, i
         yield Figure(work, "cold", "prelayer", seconds_of(mine), unit="s")
         padded(model, requests)
     contenders = {"prelayer": (mine, ROUNDS), "model.generate": (theirs, peer_rounds)}
-    yield from race(work, contenders, jobs.floor_seconds(model, requests, seconds_of))
+    yield from race(work, contenders, sum(jobs.floor_parts(model, requests).values()))
 
 
 def race_images(device: torch.device) -> Iterator[Figure]:

@@ -1,12 +1,16 @@
 """The whole jobs that `generate` is timed on, with random models of real shapes, and the least that each can take."""
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from prelayer.integrations.serving import Request
+
+from benchmarks.timing import seconds_of
+
+PROMPT_PRODUCTS, PROMPT_ATTENTION = "tower and prompts, products", "tower and prompts, attention"
+DECODING_PRODUCTS, DECODING_ATTENTION = "decoding, products", "decoding, attention"
 
 
 def _model(kind: Any, config: Any, device: torch.device) -> Any:
@@ -62,8 +66,8 @@ def text_job(device: torch.device) -> tuple[Any, list[Request]]:
     return _model(transformers.AutoModelForCausalLM, config, device), requests
 
 
-def floor_seconds(model: Any, requests: list[Request], seconds_of: Callable[[Callable[[], object]], float]) -> float:
-    """Products at the rate of one large product, and decoding steps at that rate or a copy's, whichever is slower.
+def floor_parts(model: Any, requests: list[Request]) -> dict[str, float]:
+    """Seconds: products at the rate of one large product, and decoding steps at the slower of that and a copy's.
 
     All requests decode together. A step reads every weight and every cached key and value once.
     """
@@ -80,7 +84,7 @@ def floor_seconds(model: Any, requests: list[Request], seconds_of: Callable[[Cal
     head, attention = model.lm_head.weight.numel(), model.get_decoder().layers[0].self_attn
     width, kv_width = (text.num_hidden_layers * p.out_features for p in (attention.q_proj, attention.k_proj))
     lengths = [len(request.token_ids) for request in requests]
-    work = sum(2 * body * n + 2 * width * n * n + 2 * head for n in lengths)
+    products, scores = sum(2 * body * n + 2 * head for n in lengths), sum(2 * width * n * n for n in lengths)
     if requests[0].media:
         tower, vision = model.model.visual, model.config.vision_config
         per_patch = sum(p.numel() for part in (tower.patch_embed, tower.blocks) for p in part.parameters())
@@ -88,10 +92,16 @@ def floor_seconds(model: Any, requests: list[Request], seconds_of: Callable[[Cal
             sum(p.numel() for part in (tower.merger, tower.deepstack_merger_list) for p in part.parameters()) / 4
         )
         patches = [len(request.media["pixel_values"]) for request in requests]
-        work += sum(2 * per_patch * n + 4 * vision.depth * vision.hidden_size * n * n for n in patches)
-    seconds = work / flops
+        products += 2 * per_patch * sum(patches)
+        scores += sum(4 * vision.depth * vision.hidden_size * n * n for n in patches)
+    steps = reading_keys = 0.0
     for step in range(1, max(request.max_new_tokens for request in requests)):
         keys = [n + step for n, request in zip(lengths, requests, strict=True) if step < request.max_new_tokens]
-        moved = size * (body + head + 2 * kv_width * sum(keys))
-        seconds += max(moved / bandwidth, 2 * (body + head) * len(keys) / flops)
-    return seconds
+        reading_keys += (own := size * 2 * kv_width * sum(keys) / bandwidth)
+        steps += max(size * (body + head) / bandwidth + own, 2 * (body + head) * len(keys) / flops)
+    return {
+        PROMPT_PRODUCTS: products / flops,
+        PROMPT_ATTENTION: scores / flops,
+        DECODING_PRODUCTS: steps - reading_keys,
+        DECODING_ATTENTION: reading_keys,
+    }

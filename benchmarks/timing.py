@@ -27,6 +27,15 @@ class Figure(NamedTuple):
     gb_per_s: float | None = None
 
 
+def seconds_of(job: Call) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    job()
+    wait()
+    return time.perf_counter() - start
+
+
 def _eager_sampler(call: Call, cuda: bool) -> Callable[[], float]:
     def seconds(count: int) -> float:
         if cuda:

@@ -130,3 +130,8 @@ def schema_arguments(op: Any) -> list[Any]:
 def flash_attention(*arguments: Any, **options: Any) -> Any:
     """The op behind torch.nn.attention.varlen, whose own arguments differ in each of torch 2.10 to 2.13."""
     return torch.ops.aten._flash_attention_forward(*arguments, **options)
+
+
+def cuda_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`gelu(linear(x), approximate="tanh")` of a matrix, in one kernel. On a CPU this op gives another GELU."""
+    return torch._addmm_activation(bias, x, weight.T, use_gelu=True)

@@ -23,7 +23,8 @@ def _attend(  # type: ignore[no-untyped-def]
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, G: tl.constexpr, D: tl.constexpr, N: tl.constexpr, MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
-    request, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    # A row's heads are read at the same time, and the longest histories, which come last, start first.
+    head, request, split = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(2)
     g, d, n = tl.arange(0, G), tl.arange(0, D), tl.arange(0, N)
     q_heads = head * GROUP + g
     in_head = d < WIDTH
@@ -121,7 +122,7 @@ def paged_decode(
     if num_splits > 1:
         partial = q.new_empty(num_requests, num_heads, num_splits, width + 1, dtype=torch.float32)
     group, padded = num_heads // kv_heads, max(16, triton.next_power_of_2(width))
-    _attend[num_requests, kv_heads, num_splits](
+    _attend[kv_heads, num_requests, num_splits](
         out, partial, q, k, v, *pages, table, pasts, sinks,
         out.stride(0), *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], pages[0].stride(0),
         table.stride(0), num_splits, scale,

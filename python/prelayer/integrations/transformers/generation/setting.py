@@ -30,7 +30,7 @@ def set_for_job(model: Any, traits: Traits, sizes: Sizes, text: Layout, compile:
             if model.device.type == "cuda":
                 stack.enter_context(_on_own_stream(model.device))
             expected = own_logits(model) if traits.waits_for_gpu is None else None
-            stack.enter_context(tuning.tuned(model))
+            stack.enter_context(tuning.tuned(model, fuses_blocks=not compile))
             stack.enter_context(probe.attending_with(attention.NAME, model))
             if expected is not None:
                 with probe.refusing(model):

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers.generation import fused
+from prelayer.integrations.transformers.generation.blocks import faster_forward
 from prelayer.integrations.transformers.patching import is_patched, patch, unpatch
 from prelayer.integrations.transformers.patching.classes import unpatched_class
 from prelayer.integrations.transformers.patching.pairing import wave
@@ -18,12 +20,16 @@ Forwards = Iterator[tuple[nn.Module, Callable[..., Any]]]
 
 
 @contextmanager
-def tuned(model: Any) -> Iterator[None]:
+def tuned(model: Any, fuses_blocks: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not is_patched(model):
             with suppress(ValueError):  # a model that `patch` refuses keeps its own rotation
                 stack.callback(unpatch, patch(model))
         _replace(stack, _norms(model))
+        if kernels.has_fast_kernels(model.device):
+            _replace(stack, _layer_norms(model))
+            if fuses_blocks:
+                _replace(stack, ((block, faster) for block in model.modules() if (faster := faster_forward(block))))
         yield
 
 
@@ -50,7 +56,7 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _norms(model: nn.Module) -> Forwards:
-    """transformers' RMSNorm is six kernels, and torch's is one."""
+    """transformers' RMSNorm is six kernels, and ours or torch's is one."""
     fits: dict[type, bool] = {}
     for module in model.modules():
         if unpatched_class(module):  # the rotation's launch does its work
@@ -69,4 +75,16 @@ def _rms_norm(norm: Any, x: Tensor, *more: Any, **options: Any) -> Tensor:
     weight = norm.weight
     if more or options or x.dtype != weight.dtype:
         return type(norm).forward(norm, x, *more, **options)  # type: ignore[no-any-return]
-    return functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+    out = fused.norm(x, weight, None, norm.variance_epsilon)
+    return functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon) if out is None else out
+
+
+def _layer_norms(model: nn.Module) -> Forwards:
+    for module in model.modules():
+        if type(module) is nn.LayerNorm and module.bias is not None:
+            yield module, functools.partial(_layer_norm, module)
+
+
+def _layer_norm(norm: nn.LayerNorm, input: Tensor) -> Tensor:
+    out = fused.norm(input, norm.weight, norm.bias, norm.eps)
+    return nn.LayerNorm.forward(norm, input) if out is None else out

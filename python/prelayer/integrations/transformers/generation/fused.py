@@ -1,0 +1,48 @@
+"""Norms and activations in fewer passes over memory, where that pays. Each gives None for tensors that it leaves."""
+
+import torch
+from torch import Tensor, nn
+
+from prelayer._torch import cuda_linear_gelu
+from prelayer.integrations.transformers.kernels import has_fast_kernels
+
+_DTYPES = torch.bfloat16, torch.float16, torch.float32
+_PLAIN = Tensor, nn.Parameter  # quantised and sharded tensors are subclasses
+_LARGE = 2**22  # elements
+_MAX_NORM_WIDTH = 2**14  # a row stays in registers
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor | None:
+    """Over the last dimension: a LayerNorm with a bias, and an RMSNorm without."""
+    if not (_pays(x) and x.shape[-1:] == weight.shape and len(weight) <= _MAX_NORM_WIDTH and _suit(x, weight, bias)):
+        return None
+    from prelayer.integrations.transformers.generation import fused_kernels  # and with it Triton
+
+    return fused_kernels.norm(x, weight, bias, eps)
+
+
+def silu_times(gate: Tensor, up: Tensor) -> Tensor | None:
+    if not (_pays(gate) and gate.shape == up.shape and _suit(gate, up)):
+        return None
+    from prelayer.integrations.transformers.generation import fused_kernels
+
+    return fused_kernels.silu_times(gate, up)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
+    """cuBLAS applies the tanh form of GELU as it writes the product, with the accuracy of 16 bits."""
+    if not (x.is_cuda and x.element_size() == 2 and _suit(x, weight, bias)):
+        return None
+    return cuda_linear_gelu(x.view(-1, x.size(-1)), weight, bias).view(*x.shape[:-1], len(weight))
+
+
+def _pays(x: Tensor) -> bool:
+    """A launch costs the host more from Triton than from torch. A large tensor hides that, and a graph pays it once."""
+    return x.is_cuda and (x.numel() >= _LARGE or torch.cuda.is_current_stream_capturing())
+
+
+def _suit(x: Tensor, *others: Tensor | None) -> bool:
+    if x.dtype not in _DTYPES or not has_fast_kernels(x.device) or torch.is_autocast_enabled("cuda"):
+        return False
+    tensors = [x, *(t for t in others if t is not None)]
+    return all(type(t) in _PLAIN and t.is_contiguous() and (t.dtype, t.device) == (x.dtype, x.device) for t in tensors)

@@ -1,20 +1,23 @@
-"""Where the image job's time goes on a GPU, from a profile of one warm job, beside each part's floor."""
+"""Where the image job's time goes on a GPU: its kernels by kind, beside each kind's floor."""
 
+import functools
 import json
 import re
+import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import torch
+from prelayer.integrations.transformers.generation import towers
 
 from benchmarks import jobs
-from benchmarks.generate import ours
-from benchmarks.timing import Figure, seconds_of
+from benchmarks.generate import ROUNDS, ours
+from benchmarks.timing import Call, Figure, seconds_of
 
-OURS, OTHERS, IDLE = "rotary, cache write and step", "norms, activations, additions, copies", "GPU idle"
+OURS, OTHERS = "rotary, cache write and step", "norms, activations and additions"
 _FLASH = "flash_fwd"
 
 
@@ -28,19 +31,20 @@ def part_of(name: str, is_decoding: bool) -> str:
     return OURS if "prelayer::" in name else OTHERS
 
 
-def busy_seconds(events: list[dict[str, Any]]) -> Counter[str]:
-    """The tower has a stream of its own. Kernels that run together share that time equally."""
-    last_prompt = max(event["ts"] for event in events if _FLASH in event["name"])
-    edges = []
-    for event in events:
-        part = part_of(event["name"], event["ts"] > last_prompt)
-        edges += [(event["ts"], 1, part), (event["ts"] + event["dur"], -1, part)]
-    seconds, running, before = Counter(), Counter(), 0.0
-    for now, change, part in sorted(edges):
-        for each, count in (+running).items():
-            seconds[each] += (now - before) / 1e6 * count / running.total()
-        running[part] += change
-        before = now
+def kernel_seconds(job: Call) -> Counter[str]:
+    """With the tower on the steps' stream: a kernel that waits for room beside another would seem to take longer."""
+    with (
+        mock.patch.object(towers, "side_stream", lambda device, is_urgent: torch.cuda.current_stream(device)),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+    ):
+        seconds_of(job)
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(path := f"{folder}/trace.json")
+        kernels = [event for event in json.loads(Path(path).read_text())["traceEvents"] if event.get("cat") == "kernel"]
+    last_prompt = max(kernel["ts"] for kernel in kernels if _FLASH in kernel["name"])
+    seconds: Counter[str] = Counter()
+    for kernel in kernels:
+        seconds[part_of(kernel["name"], kernel["ts"] > last_prompt)] += kernel["dur"] / 1e6
     return seconds
 
 
@@ -48,17 +52,13 @@ def run(device: torch.device) -> Iterator[Figure]:
     if device.type != "cuda":
         return
     model, requests = jobs.image_job(device)
-    ours(model, requests)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        whole = seconds_of(lambda: ours(model, requests))
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        events = json.loads(Path(path).read_text())["traceEvents"]
-    busy = busy_seconds([event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")])
+    job = functools.partial(ours, model, requests)
+    job()
+    whole, busy = statistics.median(seconds_of(job) for _ in range(ROUNDS)), kernel_seconds(job)
     floors = jobs.floor_parts(model, requests)
-    times = {part: busy[part] for part in (*floors, OURS, OTHERS)} | {IDLE: whole - busy.total(), "all": whole}
+    times = {part: busy[part] for part in (*floors, OURS, OTHERS)} | {"the rest": whole - busy.total(), "all": whole}
     floors["all"] = sum(floors.values())
     for part, seconds in times.items():
-        yield Figure(part, "profiled", "prelayer", 1e3 * seconds, unit="ms")
+        yield Figure(part, "warm", "prelayer", 1e3 * seconds, unit="ms")
         if part in floors:
-            yield Figure(part, "profiled", "floor", 1e3 * floors[part], unit="ms")
+            yield Figure(part, "warm", "floor", 1e3 * floors[part], unit="ms")

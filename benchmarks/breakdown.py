@@ -17,7 +17,7 @@ from benchmarks import jobs
 from benchmarks.generate import ROUNDS, ours
 from benchmarks.timing import Call, Figure, seconds_of
 
-OURS, OTHERS = "rotary, cache write and step", "norms, activations and additions"
+OURS, OTHERS = "rotary, cache write and step", "norms, activations, other kernels"
 _FLASH = "flash_fwd"
 
 

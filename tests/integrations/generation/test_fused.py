@@ -1,22 +1,23 @@
 """Fused norms and activations against their definitions, and the blocks that get them."""
 
 import copy
+import functools
 import importlib
 import os
 import subprocess
 import sys
-import types
 
+import peft
 import pytest
 import torch
-import transformers
-from prelayer.integrations.serving import generate
-from prelayer.integrations.transformers.generation import fused, tuning
+from prelayer.integrations.serving import Request, generate
+from prelayer.integrations.transformers.generation import fused, setting, tuning
 from prelayer.integrations.transformers.generation.blocks import faster_forward
 from support import DTYPES
 from support.causal_models import CAUSAL_TYPES, tiny_causal
 from support.generation import alone, tokens_of
 from support.vision_models import vision_model, vision_request
+from tiny_models import HIDDEN
 from torch import nn
 from torch.nn import functional
 
@@ -42,12 +43,16 @@ def check_kernels(device, dtype, width):
 def launches(monkeypatch):
     """Tensors of any size are fused. Gathers the kernels that run."""
     module = importlib.import_module("prelayer.integrations.transformers.generation.fused_kernels")
-    monkeypatch.setattr(fused, "_pays", lambda x: True)
     names = set()
+
+    def noting(name, own, *args):
+        names.add(name if name != "norm" else "RMSNorm" if args[2] is None else "LayerNorm")
+        return own(*args)
+
     for owner, name in ((module, "norm"), (module, "silu_times"), (fused, "cuda_linear_gelu")):
-        own = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, own=own, name=name: (names.add(name), own(*args))[1])
-    return names
+        monkeypatch.setattr(owner, name, functools.partial(noting, name, getattr(owner, name)))
+    with fused.at_any_size():
+        yield names
 
 
 @pytest.mark.gpu
@@ -100,14 +105,14 @@ def test_tensors_that_the_kernels_would_misread_are_left(launches):
 def check_job(model, launches):
     requests = [vision_request(model, 2, (1, 2, 2), 3), vision_request(model, 4)]
     answers = tokens_of(generate(model, requests, max_new_tokens=4))
-    assert launches == {"norm", "silu_times"}
+    assert launches == {"RMSNorm", "LayerNorm", "silu_times"}
     assert not any("forward" in vars(module) for module in model.modules())
     assert answers == [alone(model, request, 4) for request in requests]
 
 
 @pytest.mark.gpu
 @pytest.mark.pager
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "smolvlm"])
 def test_a_job_answers_as_the_model_does(model_type, launches):
     check_job(vision_model(model_type, "cuda"), launches)
 
@@ -122,9 +127,9 @@ def test_in_16_bits_the_tuned_model_is_as_close_to_float32_as_its_own(model_type
         name: torch.as_tensor(x).cuda() for name, x in {"input_ids": [request.token_ids], **request.media}.items()
     }
     exact, theirs = copy.deepcopy(model).float()(**inputs).logits, model(**inputs).logits
-    with tuning.tuned(model, fuses_blocks=True):
+    with tuning.tuned(model, True, False):
         ours = model(**inputs).logits
-    assert launches == {"norm", "silu_times", "cuda_linear_gelu"}
+    assert launches == {"RMSNorm", "LayerNorm", "silu_times", "cuda_linear_gelu"}
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
@@ -149,24 +154,88 @@ def test_every_block_that_is_taken_computes_what_its_own_forward_does(monkeypatc
     assert {"LlamaMLP", "Qwen2MLP", "Qwen3VLTextMLP", "Qwen3VLVisionMLP"} <= taken
 
 
-def test_a_block_that_other_code_watches_or_has_changed_keeps_its_forward(monkeypatch):
-    config = transformers.LlamaConfig(hidden_size=8, intermediate_size=8, num_attention_heads=1)
-    block = transformers.models.llama.modeling_llama.LlamaMLP(config)
-    x = torch.randn(2, 8)
-    assert torch.equal(faster_forward(block)(x=x), block(x))
-    with block.act_fn.register_forward_hook(lambda module, args, out: out + 1):
-        assert faster_forward(block) is None
-    monkeypatch.setattr(
-        type(block), "forward", lambda self, x: self.down_proj(self.act_fn(self.up_proj(x)) * self.up_proj(x))
-    )
-    assert faster_forward(block) is None
+def doubled(function):
+    return functools.wraps(function)(lambda *args: 2 * function(*args))
+
+
+MEDDLING = {
+    "a hook": lambda part, patch: part.register_forward_hook(lambda module, args, out: 2 * out),
+    "its own forward": lambda part, patch: patch.setattr(part, "forward", doubled(part.forward)),
+    "a wrapped class": lambda part, patch: patch.setattr(type(part), "forward", doubled(type(part).forward)),
+    "another's forward": lambda part, patch: patch.setattr(type(part), "forward", nn.Tanh.forward),
+}
+
+
+@pytest.mark.parametrize("way", MEDDLING)
+@pytest.mark.parametrize(
+    "name, skipper",
+    [
+        ("language_model.layers.0.mlp.act_fn", ".."),
+        ("visual.blocks.0.mlp.act_fn", ".."),
+        ("visual.blocks.0.mlp.linear_fc1", ".."),
+        ("visual.blocks.0.norm1", "."),
+        ("language_model.norm", "."),
+    ],
+)
+def test_a_part_that_other_code_has_changed_is_still_called(name, skipper, way, monkeypatch):
+    model = vision_model("qwen3_vl").model
+    replaced = model.get_submodule(name if skipper == "." else name.rpartition(".")[0])
+    assert replaced in dict([*tuning._norms(model, True), *tuning._fused(model, set())])
+    MEDDLING[way](model.get_submodule(name), monkeypatch)
+    assert replaced not in dict([*tuning._norms(model, True), *tuning._fused(model, set())])
+
+
+def test_a_block_with_a_lora_another_gelu_or_another_forward_is_left(monkeypatch):
+    model = vision_model("qwen3_vl")
+    first, second = (block.mlp for block in model.model.visual.blocks[:2])
+    text, x = model.get_decoder().layers[0].mlp, torch.randn(2, HIDDEN)
+    assert torch.equal(faster_forward(text)(x=x), text(x))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["blocks.0.mlp.linear_fc1"]))
+    second.act_fn.act = functools.partial(functional.gelu)
+    monkeypatch.setattr(type(text), "forward", doubled(type(text).forward))
+    assert [faster_forward(block) for block in (first, second, text)] == [None] * 3
+
+
+def test_blocks_that_will_be_compiled_are_left_to_the_compiler():
+    model = vision_model("qwen3_vl")
+    blocks = model.model.visual.blocks[0].mlp, model.get_decoder().layers[0].mlp
+    for will_compile in (False, True):
+        with tuning.tuned(model, True, will_compile):
+            assert ["forward" in vars(block) for block in blocks] == [True, not will_compile]
+
+
+@torch.no_grad()
+def test_a_part_that_its_user_compiled_stays_one_graph(device, monkeypatch):
+    model = vision_model("qwen3_vl", device).bfloat16()
+    layer, block = model.get_decoder().layers[0], model.model.visual.blocks[0]
+    text, patches = (torch.randn(3, len(norm.weight)).to(norm.weight) for norm in (layer.input_layernorm, block.norm1))
+    for part, x in ((layer.mlp, text), (layer.input_layernorm, text), (block.mlp, patches), (block.norm1, patches)):
+        expected = part(x)
+        with tuning.tuned(model, True, False), monkeypatch.context() as patch:
+            patch.setattr(fused, "has_fast_kernels", lambda device: True)
+            torch.testing.assert_close(torch.compile(part, fullgraph=True, backend="eager")(x), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.pager
+def test_kernels_run_in_the_rehearsal_and_in_graphs_but_in_no_small_step(monkeypatch):
+    seen, own = [], fused.silu_times
+
+    def noting(gate, up):
+        out = own(gate, up)
+        seen.append((torch.cuda.is_current_stream_capturing(), out is not None))
+        return out
+
+    monkeypatch.setattr(fused, "silu_times", noting)
+    generate(vision_model("qwen3_vl", "cuda"), [Request([5, 6, 7])], max_new_tokens=4)
+    assert list(dict.fromkeys(seen)) == [(False, True), (False, False), (True, True)]
 
 
 @pytest.mark.skipif(not IS_INTERPRETED, reason="runs inside test_the_kernels_under_the_interpreter")
 @pytest.mark.pager
 def test_interpreted(launches, monkeypatch):
     monkeypatch.setattr(fused, "has_fast_kernels", lambda device: True)
-    monkeypatch.setattr(tuning, "kernels", types.SimpleNamespace(has_fast_kernels=lambda device: True))
+    monkeypatch.setattr(setting, "pages_single_tokens", lambda traits, device: True)
     for dtype in DTYPES[:2]:
         check_kernels("cpu", dtype, 1100)
     launches.clear()

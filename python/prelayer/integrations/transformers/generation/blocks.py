@@ -7,11 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.activations import GELUTanh, SiLUActivation
 
-from prelayer._torch import has_hooks
 from prelayer.integrations.transformers.generation import fused
-from prelayer.integrations.transformers.patching.classes import is_stock
+from prelayer.integrations.transformers.patching.classes import is_just, is_stock
 
 # last(activation(first(x))*up(x)), or the same without up
 _FORMULA = re.compile(r"(\w+)\((\w+)\((\w+)\(x\)\)(?:\*(\w+)\(x\))?\)")
@@ -25,18 +25,19 @@ def faster_forward(block: nn.Module) -> Callable[..., Any] | None:
     if not (found := _FORMULA.fullmatch(_formula(type(block).forward, tuple(children)))):
         return None
     last, activation, first, up = map(children.get, found.groups())
-    if up is not None and _is_just(activation, nn.SiLU, SiLUActivation):
+    if up is not None and is_just(activation, nn.SiLU, SiLUActivation):
         inner = functools.partial(_gated, activation, first, up)
-    elif up is None and _is_just(activation, GELUTanh) and _is_just(first, nn.Linear):
+    elif up is None and _is_tanh_gelu(activation) and is_just(first, nn.Linear):
         inner = functools.partial(_with_gelu, activation, first)
     else:
         return None
     return functools.partial(_forward, block, last, inner)
 
 
-def _is_just(module: Any, *classes: type) -> bool:
-    """Whether we may do its work without calling it."""
-    return type(module) in classes and not has_hooks(module) and "forward" not in vars(module)
+def _is_tanh_gelu(module: Any) -> bool:
+    if not is_just(module, GELUTanh) or not isinstance(act := module.act, functools.partial):
+        return False
+    return (act.func, act.args, act.keywords) == (functional.gelu, (), {"approximate": "tanh"})
 
 
 def _forward(block: nn.Module, last: Any, inner: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

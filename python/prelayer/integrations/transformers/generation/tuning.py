@@ -9,39 +9,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation import fused
 from prelayer.integrations.transformers.generation.blocks import faster_forward
 from prelayer.integrations.transformers.patching import is_patched, patch, unpatch
-from prelayer.integrations.transformers.patching.classes import unpatched_class
+from prelayer.integrations.transformers.patching.classes import is_just, unpatched_class
 from prelayer.integrations.transformers.patching.pairing import wave
 
 Forwards = Iterator[tuple[nn.Module, Callable[..., Any]]]
 
 
 @contextmanager
-def tuned(model: Any, fuses_blocks: bool) -> Iterator[None]:
+def tuned(model: Any, fuses: bool, will_compile: bool) -> Iterator[None]:
+    """`fuses` needs a GPU and Triton."""
     with ExitStack() as stack:
         if not is_patched(model):
             with suppress(ValueError):  # a model that `patch` refuses keeps its own rotation
                 stack.callback(unpatch, patch(model))
-        _replace(stack, _norms(model))
-        if kernels.has_fast_kernels(model.device):
-            _replace(stack, _layer_norms(model))
-            if fuses_blocks:
-                _replace(stack, ((block, faster) for block in model.modules() if (faster := faster_forward(block))))
+        _replace(stack, _norms(model, fuses))
+        if fuses:
+            _replace(stack, _fused(model, set(_compilable(model) if will_compile else ())))
         yield
 
 
 @contextmanager
 def compiled(model: Any) -> Iterator[None]:
     """Compiles the feed-forward blocks. All layers share the one graph, and attention stays outside it."""
-    blocks = [
-        module for name, module in model.get_decoder().named_modules() if name.endswith((".mlp", ".feed_forward"))
-    ]
     with ExitStack() as stack:
-        _replace(stack, ((block, torch.compile(block.forward, dynamic=True)) for block in blocks))
+        _replace(stack, ((block, torch.compile(block.forward, dynamic=True)) for block in _compilable(model)))
         yield
+
+
+def _compilable(model: Any) -> list[nn.Module]:
+    return [module for name, module in model.get_decoder().named_modules() if name.endswith((".mlp", ".feed_forward"))]
 
 
 def _replace(stack: ExitStack, forwards: Forwards) -> None:
@@ -55,15 +55,17 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and ours.dtype == theirs.dtype and ours.allclose(theirs, tolerance, tolerance)
 
 
-def _norms(model: nn.Module) -> Forwards:
+def _norms(model: nn.Module, fuses: bool) -> Forwards:
     """transformers' RMSNorm is six kernels, and ours or torch's is one."""
     fits: dict[type, bool] = {}
     for module in model.modules():
         if unpatched_class(module):  # the rotation's launch does its work
             continue
+        if not type(module).__name__.endswith("RMSNorm") or not is_just(module, type(module)):
+            continue
         weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
-        if type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.dim() == 1 and eps:
-            forward = functools.partial(_rms_norm, module)
+        if isinstance(weight, Tensor) and weight.dim() == 1 and eps:
+            forward = functools.partial(_rms_norm, module, fuses)
             if type(module) not in fits:
                 rows = wave(2, len(weight)).to(weight)
                 fits[type(module)] = _agree(forward(rows), module.forward(rows))
@@ -71,20 +73,22 @@ def _norms(model: nn.Module) -> Forwards:
                 yield module, forward
 
 
-def _rms_norm(norm: Any, x: Tensor, *more: Any, **options: Any) -> Tensor:
+def _rms_norm(norm: Any, fuses: bool, x: Tensor, *more: Any, **options: Any) -> Tensor:
     weight = norm.weight
     if more or options or x.dtype != weight.dtype:
         return type(norm).forward(norm, x, *more, **options)  # type: ignore[no-any-return]
-    out = fused.norm(x, weight, None, norm.variance_epsilon)
+    out = fused.norm(x, weight, None, norm.variance_epsilon) if fuses else None
     return functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon) if out is None else out
 
 
-def _layer_norms(model: nn.Module) -> Forwards:
+def _fused(model: nn.Module, left_out: set[nn.Module]) -> Forwards:
     for module in model.modules():
-        if type(module) is nn.LayerNorm and module.bias is not None:
+        if is_just(module, nn.LayerNorm) and module.bias is not None:
             yield module, functools.partial(_layer_norm, module)
+        elif module not in left_out and (forward := faster_forward(module)):
+            yield module, forward
 
 
-def _layer_norm(norm: nn.LayerNorm, input: Tensor) -> Tensor:
+def _layer_norm(norm: Any, input: Tensor) -> Tensor:
     out = fused.norm(input, norm.weight, norm.bias, norm.eps)
     return nn.LayerNorm.forward(norm, input) if out is None else out

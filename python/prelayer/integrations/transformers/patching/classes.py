@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from prelayer._torch import has_hooks
+
 STOCK = "transformers.models."
 # Given a class, the methods that its subclass overrides.
 Overrides = Callable[[Any], dict[str, Any]]
@@ -69,6 +71,16 @@ def own_class(module: nn.Module) -> Any:
 def is_stock(thing: Any) -> bool:
     """Whether a class or a function comes from transformers' models."""
     return str(getattr(thing, "__module__", "")).startswith(STOCK)
+
+
+def is_just(module: Any, *classes: type) -> bool:
+    """Whether it is of one of these classes, as they were written, and unwatched. Then it need not be called."""
+    cls: Any = type(module)
+    if cls not in classes or has_hooks(module) or "forward" in vars(module):
+        return False
+    if not inspect.isfunction(forward := cls.forward) or hasattr(forward, "__wrapped__"):
+        return False
+    return (forward.__module__, forward.__qualname__) == (cls.__module__, f"{cls.__qualname__}.forward")
 
 
 def check_movable(module: nn.Module, *methods: str) -> None:

@@ -15,7 +15,7 @@ BLOCKS, PAGE, MAX_DECODES = 512, 16, 256
 
 
 class Case:
-    """One qkv and vLLM's cache. Positions have one axis, as no peer takes more. A contender returns q if it is new."""
+    """One qkv and vLLM's cache. No peer takes positions of three axes. A contender returns q if it is new."""
 
     def __init__(self, num_tokens: int, cache_dtype: torch.dtype, device: torch.device) -> None:
         self.rope = Rotary(HEAD_DIM, base=1e6, device=device)
@@ -65,6 +65,12 @@ class Case:
             vllm = functools.partial(then_store, beam), functools.partial(then_store, lambda: flint(None, None, None))
         return {**self.ours(self.norm), "vLLM": vllm}
 
+    def with_three_axes(self) -> dict[str, Contender]:
+        device = self.q.device
+        self.rope = Rotary(HEAD_DIM, base=1e6, sections=[24, 20, 20], section_layout="interleaved", device=device)
+        self.positions = torch.randint(MAX_POSITION, (3, len(self.q)), device=device)
+        return self.ours(self.norm)
+
     def plain(self) -> dict[str, Contender]:
         tensors = self.q, self.k, self.v, *self.caches, self.slots, self.positions, self.table
         options = {"is_neox": True, "flash_layout": True, "q_out": self.q, "k_out": self.k, "output_zeros": False}
@@ -94,6 +100,7 @@ def run(device: torch.device) -> Iterator[Figure]:
         ("norm, rotary and write", Case.normed, torch.bfloat16),
         ("norm, rotary and write", Case.normed, torch.float8_e4m3fn),
         ("rotary and write", Case.plain, torch.float8_e4m3fn),
+        ("norm, M-RoPE and write", Case.with_three_axes, torch.bfloat16),
     ):
         for num_tokens in (1, 256, 8192):
             case = Case(num_tokens, dtype, device)

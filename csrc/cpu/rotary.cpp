@@ -189,7 +189,8 @@ void widen_norm(const Rotation& r, const Operand& operand, Norm& out) {
   with_float_type(operand.norm_dtype, [&]<typename T>(T) {
     for (int c = 0; c < r.head_dim; ++c) {
       const float weight = reinterpret_cast<const T*>(operand.norm + c * operand.norm_stride)->widen();
-      out.all[c] = (c % 2 ? out.odd : out.even)[c / 2] = r.norm_offset + weight;
+      float* const half = c % 2 ? out.odd : out.even;  // GCC 12's UBSan miscompiles a subscript on the choice itself
+      out.all[c] = half[c / 2] = r.norm_offset + weight;
     }
   });
 }

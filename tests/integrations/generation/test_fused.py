@@ -102,10 +102,15 @@ def test_tensors_that_the_kernels_would_misread_are_left(launches):
         assert fused.norm(x, x[0], x[1], 0.1) is None
 
 
+def kernels_of(model):
+    """SmolVLM's tower keeps its patches transposed in memory, so its LayerNorms are left to torch."""
+    return {"RMSNorm", "silu_times"} | (set() if model.config.model_type == "smolvlm" else {"LayerNorm"})
+
+
 def check_job(model, launches):
     requests = [vision_request(model, 2, (1, 2, 2), 3), vision_request(model, 4)]
     answers = tokens_of(generate(model, requests, max_new_tokens=4))
-    assert launches == {"RMSNorm", "LayerNorm", "silu_times"}
+    assert launches == kernels_of(model)
     assert not any("forward" in vars(module) for module in model.modules())
     assert answers == [alone(model, request, 4) for request in requests]
 
@@ -129,7 +134,7 @@ def test_in_16_bits_the_tuned_model_is_as_close_to_float32_as_its_own(model_type
     exact, theirs = copy.deepcopy(model).float()(**inputs).logits, model(**inputs).logits
     with tuning.tuned(model, True, False):
         ours = model(**inputs).logits
-    assert launches == {"RMSNorm", "LayerNorm", "silu_times", "cuda_linear_gelu"}
+    assert launches == kernels_of(model) | {"cuda_linear_gelu"}
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
@@ -238,8 +243,9 @@ def test_interpreted(launches, monkeypatch):
     monkeypatch.setattr(setting, "pages_single_tokens", lambda traits, device: True)
     for dtype in DTYPES[:2]:
         check_kernels("cpu", dtype, 1100)
-    launches.clear()
-    check_job(vision_model("qwen3_vl"), launches)
+    for model_type in ("qwen3_vl", "smolvlm"):
+        launches.clear()
+        check_job(vision_model(model_type), launches)
 
 
 @pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernels themselves run here")

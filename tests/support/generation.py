@@ -1,9 +1,15 @@
 """What transformers itself answers to a request that is alone."""
 
+import os
+import subprocess
+import sys
+
 import torch
 from prelayer.integrations.serving import Request
 from prelayer.integrations.transformers.generation import job
 from transformers import GenerationConfig
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @torch.no_grad()
@@ -39,3 +45,10 @@ def wait_for_full_steps(monkeypatch):
     """What a step holds then depends on the requests alone, and not on how busy the machine is."""
     for name in ("_WAIT_IF_IDLE", "_WAIT_IF_RUNNING"):
         monkeypatch.setattr(job, name, 600)
+
+
+def assert_passes_interpreted(test):
+    """In a process of its own, since Triton reads the variable as kernels are defined."""
+    command = [sys.executable, "-m", "pytest", "-q", test]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout[-3000:]

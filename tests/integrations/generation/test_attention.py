@@ -1,8 +1,5 @@
 """The attention kernels against the definition, and the GPU's paths through a whole job."""
 
-import os
-import subprocess
-import sys
 import types
 
 import pytest
@@ -12,10 +9,9 @@ from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation import runner
 from support.adapters import random_model
 from support.causal_models import tiny_causal
-from support.generation import alone, tokens_of
+from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, tokens_of
 from support.vision_models import vision_model, vision_request
 
-IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SCORINGS = [{}, {"window": 37}, {"softcap": 2.0}, {"sinks": True}, {"window": 300, "sinks": True, "softcap": 3.0}]
 
 
@@ -201,6 +197,4 @@ def test_interpreted(monkeypatch):
 @pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernel itself runs here")
 @pytest.mark.pager
 def test_the_paged_kernel_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_interpreted"]
-    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "1 passed" in done.stdout, done.stdout[-3000:]
+    assert_passes_interpreted(f"{__file__}::test_interpreted")

@@ -3,9 +3,6 @@
 import copy
 import functools
 import importlib
-import os
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -15,13 +12,11 @@ from prelayer.integrations.transformers.generation import fused, setting, tuning
 from prelayer.integrations.transformers.generation.blocks import faster_forward
 from support import DTYPES
 from support.causal_models import CAUSAL_TYPES, tiny_causal
-from support.generation import alone, tokens_of
+from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, tokens_of
 from support.vision_models import vision_model, vision_request
 from tiny_models import HIDDEN
 from torch import nn
 from torch.nn import functional
-
-IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def assert_rounded(got, exact, times=1):
@@ -251,6 +246,4 @@ def test_interpreted(launches, monkeypatch):
 @pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernels themselves run here")
 @pytest.mark.pager
 def test_the_kernels_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_interpreted"]
-    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "1 passed" in done.stdout, done.stdout[-3000:]
+    assert_passes_interpreted(f"{__file__}::test_interpreted")

@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import jobs
 from benchmarks.adapters import VIRTUAL_TOKENS, save_adapters
-from benchmarks.timing import Figure, seconds_of
+from benchmarks.timing import Call, Figure, seconds_of
 from examples.tiny_folder import WORDS, save_tiny_llava
 
 ROUNDS, NUM_ADAPTERS = 3, 64
 PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files").split(",")
-
-Job = Callable[[], object]
 
 
 def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
@@ -62,7 +60,7 @@ def padded(model: Any, requests: list[Request]) -> list[list[int]]:
         return model.generate(**inputs, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
 
 
-def race(work: str, contenders: dict[str, tuple[Job, int]], floor: float | None = None) -> Iterator[Figure]:
+def race(work: str, contenders: dict[str, tuple[Call, int]], floor: float | None = None) -> Iterator[Figure]:
     """Each contender comes with its number of rounds."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(max(rounds for _, rounds in contenders.values())):
@@ -114,7 +112,7 @@ def race_text(device: torch.device, folder: Path) -> Iterator[Figure]:
     yield from race(f"text, {NUM_ADAPTERS} soft prompts", contenders)
 
 
-def with_peft(model: Any, requests: list[Request], adapters: list[PromptAdapterRequest]) -> Job:
+def with_peft(model: Any, requests: list[Request], adapters: list[PromptAdapterRequest]) -> Call:
     """A padded batch for each adapter, all of which are loaded beforehand."""
     first, *others = ((str(a.prompt_adapter_local_path), a.prompt_adapter_name) for a in adapters)
     tuned = peft.PeftModel.from_pretrained(model, *first, torch_device=str(model.device))

@@ -168,18 +168,18 @@ MEDDLING = {
 
 @pytest.mark.parametrize("way", MEDDLING)
 @pytest.mark.parametrize(
-    "name, skipper",
+    "name",
     [
-        ("language_model.layers.0.mlp.act_fn", ".."),
-        ("visual.blocks.0.mlp.act_fn", ".."),
-        ("visual.blocks.0.mlp.linear_fc1", ".."),
-        ("visual.blocks.0.norm1", "."),
-        ("language_model.norm", "."),
+        "language_model.layers.0.mlp.act_fn",
+        "visual.blocks.0.mlp.act_fn",
+        "visual.blocks.0.mlp.linear_fc1",
+        "visual.blocks.0.norm1",
+        "language_model.norm",
     ],
 )
-def test_a_part_that_other_code_has_changed_is_still_called(name, skipper, way, monkeypatch):
+def test_a_part_that_other_code_has_changed_is_still_called(name, way, monkeypatch):
     model = vision_model("qwen3_vl").model
-    replaced = model.get_submodule(name if skipper == "." else name.rpartition(".")[0])
+    replaced = model.get_submodule(name.rpartition(".")[0] if ".mlp." in name else name)
     assert replaced in dict([*tuning._norms(model, True), *tuning._fused(model, set())])
     MEDDLING[way](model.get_submodule(name), monkeypatch)
     assert replaced not in dict([*tuning._norms(model, True), *tuning._fused(model, set())])

@@ -33,6 +33,12 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def full_float32(monkeypatch):
+    """By default, cuDNN rounds the inputs of a tower's convolution to TF32."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 def pytest_generate_tests(metafunc):
     """The tests of these folders run twice: with direct calls, and through torch's dispatcher."""
     test = metafunc.definition

@@ -15,10 +15,8 @@ from tiny_models import tiny_model
 @pytest.mark.filterwarnings("ignore:transformers .* places some videos")
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 @pytest.mark.parametrize("max_num_reqs, max_num_tokens, patched", [(3, 9, False), (5, 25, True)])
-def test_a_mixed_batch_equals_each_request_alone(
-    device, model_type, max_num_reqs, max_num_tokens, patched, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or the tower's own convolution is rounded
+@pytest.mark.usefixtures("full_float32")
+def test_a_mixed_batch_equals_each_request_alone(device, model_type, max_num_reqs, max_num_tokens, patched):
     model, served = (tiny_model(model_type).to(device) for _ in range(2))
     served.load_state_dict(model.state_dict())
     requests = example.mixed_requests(model)

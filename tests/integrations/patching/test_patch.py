@@ -12,7 +12,10 @@ from prelayer.integrations.transformers import is_patched, patch, unpatch
 from support.patching import Ops, assert_close, gradients, pair
 from tiny_models import HIDDEN, IMAGE, tiny_model, tiny_prompt
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers .* places some videos")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:transformers .* places some videos"),
+    pytest.mark.usefixtures("full_float32"),
+]
 
 VISION = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"]
 MODEL_TYPES = ["llama", "qwen2", "qwen3", *VISION]
@@ -24,11 +27,6 @@ CASES = [pytest.param(name, (9,), id=f"{name}-text") for name in MODEL_TYPES] + 
     for label, parts in (("images", IMAGES), ("video", VIDEO), ("both", BOTH))
     if (name, label) != ("glm4v", "both")  # transformers' GLM-4V takes one kind at a time
 ]
-
-
-@pytest.fixture(autouse=True)
-def _full_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def richest_prompt(model):

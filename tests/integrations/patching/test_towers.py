@@ -10,17 +10,15 @@ from prelayer.integrations.transformers import patch
 from support.multimodal_models import tiny_multimodal
 from support.patching import Ops, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers .* places some videos")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:transformers .* places some videos"),
+    pytest.mark.usefixtures("full_float32"),
+]
 
 NAMES = """qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp qwen2_5_omni_thinker
 qwen3_omni_moe_thinker glm4v glm4v_moe glm46v glmga glm_ocr cosmos3_omni cohere_compass ernie4_5_vl_moe paddleocr_vl"""
 TOWERS = [name for name in NAMES.split() if name in transformers.CONFIG_MAPPING]
 GRIDS = [[1, 6, 10], [3, 4, 4], [1, 2, 6]]
-
-
-@pytest.fixture(autouse=True)
-def _full_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def towers(model):

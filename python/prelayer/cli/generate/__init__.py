@@ -53,10 +53,18 @@ def run(args: argparse.Namespace) -> int:
             try:
                 from prelayer.cli.generate.command import answer_file
             except ImportError as error:
-                raise ImportError(f"{error}: install prelayer with its [generate] extra") from error
+                raise ImportError(_why_missing(error)) from error
             return answer_file(args, args.requests or EXAMPLE)
         except _TerminatedError:
             return 128 + signal.SIGTERM
+
+
+def _why_missing(error: BaseException) -> str:
+    while error.__cause__:  # transformers reports any package that fails to load as a missing class of its own
+        error = error.__cause__
+    if isinstance(error, ImportError) and error.name:
+        return f"{error}: install prelayer with its [generate] extra"
+    return f"an installed package fails to load: {error}"
 
 
 def _seed(text: str) -> int:

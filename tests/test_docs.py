@@ -1,5 +1,6 @@
 """The examples, and every Python block of the README and docs that shows its output."""
 
+import importlib
 import re
 import runpy
 
@@ -49,6 +50,8 @@ def test_links_lead_somewhere(page):
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
     assert set(prelayer.__all__) - listed == {"__version__"}
+    for module in "transformers", "serving", "continuous_batching", "vllm":
+        assert set(importlib.import_module(f"prelayer.integrations.{module}").__all__) <= listed
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)

@@ -142,6 +142,29 @@ def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
     assert max(surprise(model, *pair) for pair in zip(requests, answers, strict=True)) < 0.6
 
 
+@pytest.mark.gpu
+@pytest.mark.pager
+def test_a_graph_is_captured_when_torchs_cache_holds_all_the_free_memory(monkeypatch):
+    """A limit on this process stands in for a full GPU, which other tests share."""
+    model, requests = tiny_causal("llama").cuda(), [Request([5, 6, 7]), Request([8, 9])]
+    expected = [alone(model, request, 8) for request in requests]
+    capture, total, limits = runner.Runner._capture, torch.cuda.mem_get_info()[1], []
+
+    def capture_when_full(*args):
+        torch.empty(2**28, dtype=torch.uint8, device="cuda")
+        limits.append(torch.cuda.memory_reserved())
+        torch.cuda.set_per_process_memory_fraction(limits[-1] / total)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (limits[-1] - torch.cuda.memory_reserved(), total))
+        return capture(*args)
+
+    monkeypatch.setattr(runner.Runner, "_capture", capture_when_full)
+    try:
+        assert tokens_of(generate(model, requests, max_new_tokens=8)) == expected
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert limits
+
+
 @pytest.mark.pager
 def test_the_flash_attn_package_is_used_where_it_is_installed(monkeypatch):
     """A stand-in with the package's signatures, which computes the definition."""

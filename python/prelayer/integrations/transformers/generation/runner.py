@@ -21,6 +21,7 @@ MAX_RUNNING = 256
 # Reading the weights takes as long for few rows as for many, and each graph costs a capture. So there are few.
 _GRAPH_ROWS = (16, 64, 128, 192, MAX_RUNNING)
 _PATIENCE = 48  # steps
+_CAPTURE_ROOM = 2**32  # bytes: several times the logits of MAX_RUNNING rows, in float32 and of a large vocabulary
 
 Rows = Sequence[tuple[int, Tensor]]
 
@@ -97,7 +98,10 @@ class Runner:
         return min(captured) if captured and self._wanted[best] < _PATIENCE else best
 
     def _capture(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-        """The graph, and its input and output. `torch.cuda.graph` would also wait for the GPU and empty its cache."""
+        """The graph, and its input and output. `torch.cuda.graph` would always wait for the GPU and empty its cache."""
+        # A capture needs new memory. During one, torch cannot free what it has cached, such as earlier jobs' graphs.
+        if torch.cuda.mem_get_info(self.tokens.device)[0] < _CAPTURE_ROOM:
+            torch.cuda.empty_cache()
         inputs, graph = batch.send(self.tokens.device), torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:

@@ -27,13 +27,19 @@ struct Cache {
   }
 };
 
+// [batch, token]
 struct Slots {
-  Indices values;
-  uint32_t count = 0;     // later tokens are not stored
+  Indices values;  // of the first batch
+  int64_t batch_stride = 0;
+  uint32_t count = 0;     // in each batch. Later tokens are not stored
   uint32_t num_rows = 0;  // that both caches have
 
-  // Tokens are counted through all batches.
-  PRELAYER_INLINE int64_t operator[](uint32_t token) const { return token < count ? values[token] : -1; }
+  PRELAYER_INLINE Words read(uint32_t batch, uint32_t token) const {
+    return {values.data + batch * batch_stride + uint64_t{token} * values.stride, values.wide};
+  }
+  PRELAYER_INLINE int64_t at(uint32_t batch, uint32_t token) const {
+    return token < count ? read(batch, token).integer(values.wide) : -1;
+  }
   PRELAYER_INLINE bool is_row(int64_t slot) const { return static_cast<uint64_t>(slot) < num_rows; }
 };
 

@@ -14,6 +14,11 @@ namespace prelayer {
 
 constexpr int kMaxHeadDim = 1024;
 
+struct Token {
+  uint32_t batch;
+  uint32_t index;
+};
+
 // q or k.
 struct Operand {
   Heads in;
@@ -64,9 +69,27 @@ struct Rotation {
   PRELAYER_INLINE float position(uint32_t batch, uint32_t token, uint32_t axis) const {
     return position_of(Words(positions.head(batch, token, axis), position_dtype == DType::kInt64), position_dtype);
   }
+  PRELAYER_INLINE int32_t channel(bool adjacent, int32_t pair, int32_t member) const {
+    return offset + (adjacent ? 2 * pair + member : pair + member * num_pairs);
+  }
   // Transposing negates the sines, and hands each to the other member of its pair.
   PRELAYER_INLINE int sine_row(int member) const { return transposed && two_angles ? 1 - member : member; }
   PRELAYER_INLINE float sine_scale() const { return transposed ? -scale : scale; }
+};
+
+// The gradients of a norm and the rotation that follows it. With g the result's gradient, rotated back, and
+// f = 1 / sqrt(mean(x^2) + eps):
+//
+//   weight's gradient = the sum of g * x * f over tokens and heads
+//   x's gradient      = f * (g * w - x * f^2 * mean(g * w * x))        w = norm_offset + weight
+//
+// The first is summed in parts and then over the parts, in a fixed order, so the same call gives the same bits.
+struct NormGradients {
+  Rotation r;              // transposed: `in` is the results' gradients, and `out` those of q and k
+  Heads inputs[2];         // q and k
+  char* weights[2] = {};   // out: [head_dim] of the norm's dtype, where there is a norm
+  float* parts = nullptr;  // room for [num_parts, 2, head_dim]
+  int32_t num_parts = 0;
 };
 
 struct CosSin {
@@ -94,10 +117,12 @@ namespace cpu {
 // Before any write, throws std::invalid_argument if `axes` names an axis that the positions lack, and
 // std::out_of_range for a slot past the caches.
 void run(const Rotation& rotation);
+void run(const NormGradients& gradients);
 }  // namespace cpu
 
 namespace cuda {
 Error run(const Rotation& rotation, Stream stream);
-}
+Error run(const NormGradients& gradients, Stream stream);
+}  // namespace cuda
 
 }  // namespace prelayer

@@ -16,6 +16,7 @@ enum Fault : int32_t {
   kBadId = 16,
   kBadPrefillLen = 32,
   kPositionOverflow = 64,
+  kMissingRow = 128,
 };
 
 struct alignas(16) Header {
@@ -35,28 +36,26 @@ constexpr char kForeignTable[] =
 struct RowSpan {
   int32_t start;
   int32_t stop;
-  const char* data;
+  const char* data;  // null, with a stride of 0, over media tokens whose features are not set
   int64_t row_stride;
+
+  PRELAYER_INLINE bool covers(int64_t index) const { return index >= start && index < stop; }
+  PRELAYER_INLINE const char* row(int64_t index) const { return data + (index - start) * row_stride; }
 };
 
 struct alignas(16) RowEntry {
   int32_t faults;
-  int32_t unused;
+  int32_t lacks_rows;  // whether any span has no data
   int32_t num_later;
   int32_t end;           // stop of the last span
   const RowSpan* later;  // the spans after the first, ascending
   RowSpan first;         // held here, because most requests have no other
 
-  // The row of the token at `index`, or null if no span covers it.
-  PRELAYER_INLINE const char* find(int64_t index) const {
-    if (index >= end) return nullptr;
-    RowSpan span = first;
-    if (index >= first.stop) {
-      const RowSpan* spans = later;
-      span = spans[last_at_most(num_later, index, [spans](int32_t i) { return spans[i].start; })];
-    }
-    const bool covered = index >= span.start && index < span.stop;
-    return covered ? span.data + (index - span.start) * span.row_stride : nullptr;
+  // The only span that can cover the token at `index`.
+  PRELAYER_INLINE RowSpan nearest(int64_t index) const {
+    if (index < first.stop || index >= end) return first;
+    const RowSpan* spans = later;
+    return spans[last_at_most(num_later, index, [spans](int32_t i) { return spans[i].start; })];
   }
 };
 
@@ -92,7 +91,8 @@ struct Table {
   DType dtype = DType::kOther;
 
   PRELAYER_INLINE Header header() const { return read_record(reinterpret_cast<const Header*>(rows)); }
-  PRELAYER_INLINE Entry operator[](int64_t slot) const { return read_record(rows + 1 + slot); }
+  PRELAYER_INLINE const Entry& entry(int64_t slot) const { return rows[1 + slot]; }
+  PRELAYER_INLINE Entry operator[](int64_t slot) const { return read_record(&entry(slot)); }
   PRELAYER_INLINE bool usable() const {
     const Header found = header();
     return (found.stamp == stamp) & (found.width == width) & (found.dtype == dtype);

@@ -99,9 +99,14 @@ class Argument {
 
   Indices indices(const Argument& anchor) const {
     require_rank(1, "[n]");
+    return first_indices(anchor);
+  }
+
+  // Along the last axis.
+  Indices first_indices(const Argument& anchor) const {
     require_device_of(anchor);
     PRELAYER_REQUIRE(is_integer(), name, " must have dtype int32 or int64, got ", dtype_name());
-    const int64_t stride = size(0) > 1 ? byte_stride(0) : 0;
+    const int64_t stride = size(rank - 1) > 1 ? byte_stride(rank - 1) : 0;
     PRELAYER_REQUIRE(stride <= UINT32_MAX, name, " has entries ", stride, " bytes apart, over the limit of 4 GiB");
     return {data(), static_cast<uint32_t>(stride), dtype == DType::kInt64};
   }

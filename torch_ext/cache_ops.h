@@ -43,6 +43,25 @@ class CacheArgument : public Argument {
   }
 };
 
+inline Slots bind_slots(const Argument& slots, const Argument& q, const Rotation& r, bool batched) {
+  const int64_t n = r.num_tokens, total = r.num_batches * n;
+  if (batched) {
+    const bool fits = slots.rank == 2 ? slots.size(0) == r.num_batches && slots.size(1) == n
+                                      : slots.rank == 1 && slots.size(0) == total;
+    PRELAYER_REQUIRE(fits, "slots must have shape [", r.num_batches, ", ", n, "] or [", total,
+                     "], an entry for each token of each sequence, got ", slots.shape());
+    PRELAYER_REQUIRE(slots.empty() || slots.size(0) == 1 || slots.rank == 1 || slots.step(0) != 0, "slots of shape ",
+                     slots.shape(), " is expanded, so every sequence would write the same slots");
+  } else {
+    slots.require_rank(1, "[n]");
+    PRELAYER_REQUIRE(slots.size(0) <= n, "slots has shape ", slots.shape(), ", but there are only ", n, " tokens");
+  }
+  const Indices values = slots.first_indices(q);
+  const int64_t count = batched ? n : slots.size(0);
+  return {values, slots.rank == 2 ? slots.step(0) : n * values.stride,
+          static_cast<uint32_t>(r.k.num_heads ? count : 0)};
+}
+
 template <typename Backend, typename Tensor>
 void apply_rope_and_cache_(Tensor positions, Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots,
                            Tensor frequencies, Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent,
@@ -52,7 +71,8 @@ void apply_rope_and_cache_(Tensor positions, Tensor q, Tensor k, Tensor v, Tenso
   const Argument queries("q", q), keys("k", k), values("v", v), rows("slots", slots);
   RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
                     heads_first);
-  call.bind_in_place(&keys, q_norm, k_norm, eps, norm_offset);
+  call.bind_in_place(&keys);
+  call.bind_norms(true, q_norm, k_norm, eps, norm_offset);
   const Rotation& r = call.r;
   const CacheArgument to_k("k_cache", k_cache, keys, r.k.num_heads), to_v("v_cache", v_cache, keys, r.k.num_heads);
   PRELAYER_REQUIRE(to_k.width() == head_dim, "k_cache has shape ", to_k.shape(), ", but k has heads of size ",
@@ -76,11 +96,7 @@ void apply_rope_and_cache_(Tensor positions, Tensor q, Tensor k, Tensor v, Tenso
   }
 
   CacheWrite& write = call.r.write;
-  write.slots.values = rows.indices(queries);
-  const int64_t num_tokens = int64_t{r.num_batches} * r.num_tokens;
-  PRELAYER_REQUIRE(rows.size(0) <= num_tokens, "slots has shape ", rows.shape(), ", but there are only ", num_tokens,
-                   " tokens");
-  write.slots.count = r.k.num_heads ? rows.size(0) : 0;
+  write.slots = bind_slots(rows, queries, r, call.is_batched());
   write.slots.num_rows = std::min(to_k.num_rows(), to_v.num_rows());
   write.dtype = to_k.dtype;
   write.v_dim = to_v.width();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cache_ops.h"
+#include "gradient_ops.h"
 #include "rotary_ops.h"
 #include "step_ops.h"
 
@@ -51,8 +52,14 @@ std::vector<Definition> definitions() {
        PRELAYER_BOTH_WAYS(overlay_embeds)},
       {"prepare_mrope_positions", dense, TORCH_BOX(&prepare_mrope_positions<Backend>)},
       {"prepare_mrope_positions_cpu", dense, TORCH_BOX(&prepare_mrope_positions<Backend>)},
-      {"apply_rope", "(Tensor positions, Tensor q, Tensor? k, " + layout + "bool transposed=False) -> (Tensor, Tensor)",
-       TORCH_BOX(&apply_rope<Backend>)},
+      {"apply_rope",
+       "(Tensor positions, Tensor q, Tensor? k, " + layout + "bool transposed=False, " + norms +
+           ") -> (Tensor, Tensor)",
+       TORCH_BOX(&apply_rope<Backend>), direct<apply_rope_into<Backend, View>>},
+      {"apply_rope_backward",
+       "(Tensor positions, Tensor q, Tensor? k, Tensor q_grad, Tensor? k_grad, " + layout + norms +
+           ") -> (Tensor, Tensor, Tensor, Tensor)",
+       TORCH_BOX(&apply_rope_backward<Backend>)},
       {"apply_rope_", "(Tensor positions, Tensor(a!) q, Tensor(b!)? k, " + layout + norms + ") -> ()",
        PRELAYER_BOTH_WAYS(apply_rope_)},
       {"apply_rope_qkv_",

@@ -44,39 +44,26 @@ class RotationCall {
     operand.out = heads_of(out, r.head_dim);
   }
 
-  // Binds q and k for a rotation in place. Once all is checked, the caller marks them written.
+  bool is_batched() const { return batched_; }
+
   template <typename Tensor>
-  void bind_in_place(const Argument* k, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
-                     double eps, double norm_offset) {
+  void bind_norms(bool has_k, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm, double eps,
+                  double norm_offset) {
+    PRELAYER_REQUIRE(has_k || !k_norm, "k_norm is given, but k is None");
+    bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
+    bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
+  }
+
+  // Binds q and k for a rotation in place. Once all is checked, the caller marks them written.
+  void bind_in_place(const Argument* k) {
     r.in_place = true;
     bind(r.q, q_, q_);
-    bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
     q_.require_writable();
-    PRELAYER_REQUIRE(k || !k_norm, "k_norm is given, but k is None");
     if (k == nullptr) return;
     bind(r.k, *k, *k);
-    bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
     k->require_writable();
     PRELAYER_REQUIRE(r.q.in.data != r.k.in.data || q_.empty() || k->empty(),
                      "q and k are the same memory, which would be rotated twice");
-  }
-
-  template <typename Tensor>
-  void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps, double offset) {
-    if (!weights) return;
-    const Argument norm(name, *weights);
-    norm.require_device_of(q_);
-    PRELAYER_REQUIRE(norm.rank == 1 && norm.size(0) == r.head_dim, name, " must have shape [", r.head_dim, "], got ",
-                     norm.shape());
-    PRELAYER_REQUIRE(norm.is_float(), name, " must have dtype float32, float16 or bfloat16, got ", norm.dtype_name());
-    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(eps)) && eps >= 0, "eps must be finite and not negative, got ",
-                     eps);
-    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(offset)), "norm_offset must be finite, got ", offset);
-    operand.norm = norm.data();
-    operand.norm_dtype = norm.dtype;
-    operand.norm_stride = norm.byte_stride(0);
-    r.eps = static_cast<float>(eps);
-    r.norm_offset = static_cast<float>(offset);
   }
 
   int32_t count_heads(const Argument& x, int64_t head_dim) const {
@@ -102,12 +89,32 @@ class RotationCall {
             is_flat(x) ? channel * head_dim : x.step(batched_ + !heads_first_), channel};
   }
 
+  int64_t total_heads() const { return int64_t{r.num_batches} * r.num_tokens * (r.q.num_heads + r.k.num_heads); }
+
   template <typename Backend>
   void run() const {
-    if (r.num_batches && r.num_tokens && r.q.num_heads + r.k.num_heads) Backend::run(r, q_.device_index);
+    if (total_heads()) Backend::run(r, q_.device_index);
   }
 
  private:
+  template <typename Tensor>
+  void bind_norm(Operand& operand, const char* name, const std::optional<Tensor>& weights, double eps, double offset) {
+    if (!weights) return;
+    const Argument norm(name, *weights);
+    norm.require_device_of(q_);
+    PRELAYER_REQUIRE(norm.rank == 1 && norm.size(0) == r.head_dim, name, " must have shape [", r.head_dim, "], got ",
+                     norm.shape());
+    PRELAYER_REQUIRE(norm.is_float(), name, " must have dtype float32, float16 or bfloat16, got ", norm.dtype_name());
+    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(eps)) && eps >= 0, "eps must be finite and not negative, got ",
+                     eps);
+    PRELAYER_REQUIRE(std::isfinite(static_cast<float>(offset)), "norm_offset must be finite, got ", offset);
+    operand.norm = norm.data();
+    operand.norm_dtype = norm.dtype;
+    operand.norm_stride = norm.byte_stride(0);
+    r.eps = static_cast<float>(eps);
+    r.norm_offset = static_cast<float>(offset);
+  }
+
   void bind_pairs(const Argument& frequencies, const Argument& axes, int64_t offset) {
     frequencies.require_rank(1, "[pairs]");
     frequencies.require_device_of(q_);
@@ -154,20 +161,39 @@ class RotationCall {
   const bool heads_first_;
 };
 
-template <typename Backend>
-std::tuple<Tensor, Tensor> apply_rope(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies,
-                                      Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent,
-                                      int64_t offset, double scale, bool heads_first, bool transposed) {
+// apply_rope, into new tensors of the shapes of q and k. A direct call brings its own.
+template <typename Backend, typename Tensor>
+void apply_rope_into(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies, Tensor axes,
+                     int64_t head_dim, bool reads_adjacent, bool writes_adjacent, int64_t offset, double scale,
+                     bool heads_first, bool transposed, std::optional<Tensor> q_norm, std::optional<Tensor> k_norm,
+                     double eps, double norm_offset, Tensor q_out, std::optional<Tensor> k_out) {
+  PRELAYER_REQUIRE(!transposed || !(q_norm || k_norm), "transposed is True, but a norm has no transpose");
   if (transposed) std::swap(reads_adjacent, writes_adjacent);
   const Argument queries("q", q);
   RotationCall call(positions, queries, frequencies, axes, head_dim, reads_adjacent, writes_adjacent, offset, scale,
                     heads_first);
   call.r.transposed = transposed;
-  const Tensor q_out = torch::stable::empty_like(q);
-  const Tensor k_out = k ? torch::stable::empty_like(*k) : torch::stable::new_empty(q, {0});
   call.bind(call.r.q, queries, {"q", q_out});
-  if (k) call.bind(call.r.k, {"k", *k}, {"k", k_out});
+  if (k) call.bind(call.r.k, {"k", *k}, {"k", *k_out});
+  call.bind_norms(k.has_value(), q_norm, k_norm, eps, norm_offset);
   call.template run<Backend>();
+}
+
+// What an op returns for `x`: an empty tensor stands for None.
+inline Tensor result_like(const std::optional<Tensor>& x, const Tensor& q) {
+  return x ? torch::stable::empty_like(*x) : torch::stable::new_empty(q, {0});
+}
+
+template <typename Backend>
+std::tuple<Tensor, Tensor> apply_rope(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor frequencies,
+                                      Tensor axes, int64_t head_dim, bool reads_adjacent, bool writes_adjacent,
+                                      int64_t offset, double scale, bool heads_first, bool transposed,
+                                      std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double eps,
+                                      double norm_offset) {
+  const Tensor q_out = result_like(q, q), k_out = result_like(k, q);
+  apply_rope_into<Backend, Tensor>(positions, q, k, frequencies, axes, head_dim, reads_adjacent, writes_adjacent,
+                                   offset, scale, heads_first, transposed, q_norm, k_norm, eps, norm_offset, q_out,
+                                   k_out);
   return {q_out, k_out};
 }
 
@@ -180,7 +206,8 @@ void apply_rope_(Tensor positions, Tensor q, std::optional<Tensor> k, Tensor fre
                     heads_first);
   std::optional<Argument> keys;
   if (k) keys.emplace("k", *k);
-  call.bind_in_place(keys ? &*keys : nullptr, q_norm, k_norm, eps, norm_offset);
+  call.bind_in_place(keys ? &*keys : nullptr);
+  call.bind_norms(k.has_value(), q_norm, k_norm, eps, norm_offset);
   if (keys) keys->mark_written();
   queries.mark_written();
   call.template run<Backend>();
@@ -205,8 +232,7 @@ void apply_rope_qkv_(Tensor positions, Tensor qkv, int64_t num_heads, int64_t nu
   r.q.num_heads = static_cast<int32_t>(num_heads);
   r.k.num_heads = static_cast<int32_t>(num_kv_heads);
   r.k.in.data = r.k.out.data = r.q.in.head(0, 0, num_heads);
-  call.bind_norm(r.q, "q_norm", q_norm, eps, norm_offset);
-  call.bind_norm(r.k, "k_norm", k_norm, eps, norm_offset);
+  call.bind_norms(true, q_norm, k_norm, eps, norm_offset);
   fused.require_writable();
   fused.mark_written();
   call.template run<Backend>();

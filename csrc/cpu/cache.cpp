@@ -41,10 +41,13 @@ PRELAYER_VECTORISED void store_head(const Transfer& head, DType dtype, float sca
 
 }  // namespace
 
-void validate(const Slots& slots) {
-  for (uint32_t i = 0; i < slots.count; ++i) {
-    if (slots[i] < slots.num_rows) continue;
-    throw std::out_of_range(message("slots[", i, "] is ", slots[i], ", but the caches have ", slots.num_rows, " rows"));
+void validate(const Slots& slots, int32_t num_batches) {
+  for (int32_t batch = 0; slots.count && batch < num_batches; ++batch) {
+    for (uint32_t token = 0; token < slots.count; ++token) {
+      if (slots.at(batch, token) < slots.num_rows) continue;
+      throw std::out_of_range(message("slots[", num_batches > 1 ? message(batch, ", ") : "", token, "] is ",
+                                      slots.at(batch, token), ", but the caches have ", slots.num_rows, " rows"));
+    }
   }
 }
 

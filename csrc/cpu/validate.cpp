@@ -84,6 +84,9 @@ std::string describe(const Step& step, Fault fault, int32_t b, int32_t token) {
     case kBadId:
       return message("input_ids[", token, "] is ", step.input_ids[token], ", outside the vocabulary",
                      step.sharded ? "" : message(" of ", step.vocab_stop), ", and no row span covers it");
+    case kMissingRow:
+      return message("token ", batch.index_of(request, token), " of slot ", slot,
+                     " is media whose features are not set: give them to add_request or set_rows");
     case kBadPrefillLen:
       return message("prefill_lens[", slot, "] is ", step.prefill_lens[slot], ", over max_model_len ",
                      step.position_table.rows ? step.position_table.header().max_model_len : step.max_model_len);

@@ -35,6 +35,18 @@ __device__ __forceinline__ uint32_t narrow_word(const float* values) {
   }
 }
 
+__device__ __forceinline__ float load_float(const char* address, DType dtype) {
+  if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
+  if (dtype == DType::kFloat16) return *reinterpret_cast<const __half*>(address);
+  return *reinterpret_cast<const __nv_bfloat16*>(address);
+}
+
+__device__ __forceinline__ void store_float(char* address, DType dtype, float value) {
+  if (dtype == DType::kFloat32) *reinterpret_cast<float*>(address) = value;
+  if (dtype == DType::kFloat16) *reinterpret_cast<__half*>(address) = value;
+  if (dtype == DType::kBFloat16) *reinterpret_cast<__nv_bfloat16*>(address) = value;
+}
+
 // Calls body with a value of the element type that `dtype` names.
 template <typename Body>
 auto with_float_type(DType dtype, Body body) {

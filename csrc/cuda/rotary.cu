@@ -11,8 +11,6 @@ constexpr int64_t kVeryFewHeads = 2048;
 // Up to this many, more threads with a head each finish sooner.
 constexpr int64_t kFewHeads = 16384;
 
-bool has_any_pairing(const Rotation& r) { return r.reads_adjacent || r.writes_adjacent || r.two_angles; }
-
 template <typename Tile, bool kAnyPairing, bool kNorm, bool kCache>
 cudaError_t launch_kernel(const Rotation& r, cudaStream_t stream) {
   const RotaryPlan plan = make_plan<Tile>(r, kCache);
@@ -70,7 +68,7 @@ cudaError_t launch_rotation(const Rotation& r, cudaStream_t stream) {
 
 template <typename T>
 cudaError_t launch(const Rotation& r, cudaStream_t stream) {
-  const uint32_t num_stored = r.write.slots.count;
+  const uint32_t num_stored = r.num_batches * r.write.slots.count;
   if (num_stored && fits<true>(r, kPerVector<T>)) return launch_vectors<T, true>(r, stream);
   const cudaError_t error = launch_rotation<T>(r, stream);
   if (error != cudaSuccess || num_stored == 0) return error;

@@ -16,6 +16,8 @@ constexpr int32_t kMaxBatches = 65535;
 
 inline bool has_norm(const Rotation& r) { return r.q.norm || r.k.norm; }
 
+inline bool has_any_pairing(const Rotation& r) { return r.reads_adjacent || r.writes_adjacent || r.two_angles; }
+
 inline bool is_aligned(int64_t bytes, const char* data, auto... strides) {
   return (reinterpret_cast<intptr_t>(data) | ... | strides) % bytes == 0;
 }

@@ -23,14 +23,15 @@ struct Tiling {
   static constexpr bool kOwnAngles = V == 2;
 };
 
-__device__ __forceinline__ Words read_position(const RotaryPlan& plan, uint32_t token, uint32_t axis) {
-  return {plan.positions.head(blockIdx.z, token, min(axis, plan.num_dims - 1)), plan.position_dtype == DType::kInt64};
+__device__ __forceinline__ Words read_position(const RotaryPlan& plan, Token token, uint32_t axis) {
+  return {plan.positions.head(token.batch, token.index, min(axis, plan.num_dims - 1)),
+          plan.position_dtype == DType::kInt64};
 }
 
 // A thread's own pairs, in a warp that has one token.
 class OwnAngles {
  public:
-  __device__ __forceinline__ OwnAngles(const RotaryPlan& plan, uint32_t token, bool turns) {
+  __device__ __forceinline__ OwnAngles(const RotaryPlan& plan, Token token, bool turns) {
     const uint32_t first = turns ? 2 * threadIdx.x : 0;
     // Lanes fetch all the axes and pass them round, so that a position need not wait for its pair's axis.
     position_ = read_position(plan, token, threadIdx.x);
@@ -70,7 +71,7 @@ class OwnAngles {
 template <int V, bool kAnyPairing, bool kEarly>
 class SharedAngles {
  public:
-  __device__ __forceinline__ SharedAngles(const RotaryPlan& plan, uint32_t token, bool)
+  __device__ __forceinline__ SharedAngles(const RotaryPlan& plan, Token token, bool)
       : token_(token), num_pairs_(plan.num_pairs), first_(threadIdx.y * blockDim.x + threadIdx.x) {
     extern __shared__ __align__(16) float shared[];
     rows_ = shared + threadIdx.z * 2 * plan.num_angles;
@@ -112,7 +113,7 @@ class SharedAngles {
     frequency_ = plan.frequencies[angle - member_of(angle) * num_pairs_];
   }
 
-  uint32_t token_;
+  Token token_;
   uint32_t num_pairs_;
   uint32_t first_;
   float* rows_;
@@ -156,6 +157,17 @@ class Weights {
   Pack<float, V> floats_[2];
 };
 
+// `num_lanes` is a power of two.
+__device__ __forceinline__ float sum_over_lanes(float sum, uint32_t num_lanes) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    if (distance >= 8 && distance >= num_lanes) break;
+    const float other = __shfl_xor_sync(kAllLanes, sum, distance);
+    if (distance < num_lanes) sum += other;
+  }
+  return sum;
+}
+
 // One over the root mean square of a head. The sum is one tree for every V, so that a token's result does not depend
 // on how many others there are.
 template <int V>
@@ -169,28 +181,22 @@ __device__ __forceinline__ float norm_factor(const RotaryPlan& plan, const float
   float sum = sums[0];
   if constexpr (V >= 4) sum += sums[1];
   if constexpr (V == 8) sum += sums[2] + sums[3];
-#pragma unroll
-  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
-    if (distance >= 8 && distance >= num_lanes) break;
-    const float other = __shfl_xor_sync(kAllLanes, sum, distance);
-    if (distance < num_lanes) sum += other;
-  }
-  return rsqrtf(fmaf(sum, plan.inverse_head_dim, plan.eps));
+  return rsqrtf(fmaf(sum_over_lanes(sum, num_lanes), plan.inverse_head_dim, plan.eps));
 }
 
-// Turns x, the first and the second members, into `packs`. The roundings are spelled out, to be alike in every kernel.
-template <typename T, int V, typename Angles>
-__device__ __forceinline__ void turn_pairs(const Angles& angles, bool two_angles, const float (&x)[2][V],
-                                           Pack<T, V> (&packs)[2]) {
+// Turns x, the first and the second members, and calls take(member, values) for each. The roundings are spelled out,
+// to be alike in every kernel.
+template <int V, typename Angles, typename Take>
+__device__ __forceinline__ void turn_pairs(const Angles& angles, bool two_angles, const float (&x)[2][V], Take take) {
   float cos[V], sin[V], y[V];
   angles.read(0, cos), angles.read(1, sin);
 #pragma unroll
   for (int i = 0; i < V; ++i) y[i] = fmaf(x[0][i], cos[i], -__fmul_rn(x[1][i], sin[i]));
-  packs[0] = Pack<T, V>::narrow(y);
+  take(0, y);
   if (two_angles) angles.read(2, cos), angles.read(3, sin);
 #pragma unroll
   for (int i = 0; i < V; ++i) y[i] = fmaf(x[1][i], cos[i], __fmul_rn(x[0][i], sin[i]));
-  packs[1] = Pack<T, V>::narrow(y);
+  take(1, y);
 }
 
 // Without kAnyPairing, pairs are halves with one angle. With kNorm, blockDim.x is a power of two. A norm alone gains
@@ -200,7 +206,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
     vector_kernel(const __grid_constant__ RotaryPlan plan) {
   using T = Tile::T;
   constexpr int V = Tile::V, kHeads = Tile::kHeads;
-  constexpr bool kOwnAngles = Tile::kOwnAngles, kInPlace = kNorm || kCache;
+  constexpr bool kOwnAngles = Tile::kOwnAngles;
 
   const uint32_t lane = threadIdx.x, row = blockIdx.y * blockDim.y + threadIdx.y;
   const uint32_t wanted = kOwnAngles ? blockIdx.x : blockIdx.x * blockDim.z + threadIdx.z;
@@ -215,7 +221,7 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
   const Spacing reads = lanes.reads, writes = kAnyPairing ? lanes.writes : reads;
   const uint32_t from[] = {reads.first + lane * reads.step, reads.first + lane * reads.step + reads.gap};
   const uint32_t to[] = {writes.first + lane * writes.step, writes.first + lane * writes.step + writes.gap};
-  const NarrowHeads &in = part.in, &out = kInPlace ? part.in : part.out;
+  const NarrowHeads &in = part.in, &out = kCache ? part.in : part.out;
   const char* input = in.head(blockIdx.z, token, first_head);
   char* output = out.head(blockIdx.z, token, first_head);
   const bool normed = kNorm & (count > 0) & (part.norm != nullptr);
@@ -223,7 +229,8 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
   const bool zips = kAnyPairing & turns & (plan.writes_adjacent != 0);
 
   wait_for_inputs(input + from[0]);
-  std::conditional_t<kOwnAngles, OwnAngles, SharedAngles<V, kAnyPairing, kHeads == 1>> angles(plan, token, turns);
+  std::conditional_t<kOwnAngles, OwnAngles, SharedAngles<V, kAnyPairing, kHeads == 1>> angles(plan, {blockIdx.z, token},
+                                                                                              turns);
   Pack<T, V> heads[kHeads][2];
   if constexpr (kNorm) memset(heads, 0, sizeof heads);  // idle lanes add to the sum
 #pragma unroll
@@ -235,8 +242,8 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
   if (normed) raw_weights.load(part, from);
   Words slot;  // -1
   float scales[kHeads];
-  if (const uint32_t number = blockIdx.z * plan.num_tokens + token; kCache & !is_q & (number < plan.slots.count)) {
-    slot = plan.slots.values.read(number);
+  if (kCache & !is_q & (token < plan.slots.count)) {
+    slot = plan.slots.read(blockIdx.z, token);
     if (is_float8(plan.cache_dtype)) {
 #pragma unroll
       for (int h = 0; h < kHeads; ++h)
@@ -267,12 +274,12 @@ __global__ void __launch_bounds__(kMaxRotaryThreads, kNorm && !kCache ? 3 : 1)
     }
     if constexpr (kWaitsLate) angles.wait();
     if (turns) {
-      turn_pairs(angles, two_angles, x, packs);
+      turn_pairs(angles, two_angles, x, [&](int member, const float* y) { packs[member] = Pack<T, V>::narrow(y); });
       if (zips) zip(packs);
     } else if (normed) {
       packs[0] = Pack<T, V>::narrow(x[0]), packs[1] = Pack<T, V>::narrow(x[1]);
     }
-    if ((h < count) & (!kInPlace | turns | normed)) {
+    if ((h < count) & (!kCache | turns | normed)) {
       char* head = output + uint64_t{out.head_stride} * h;
       packs[0].store(head + to[0]), packs[1].store(head + to[1]);
     }

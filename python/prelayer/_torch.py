@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -28,13 +29,18 @@ def _find(name: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-# Each returns something true while a mode, a transform, a tracer or the profiler needs to see ops.
+def may_have_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+# Each returns something true while a mode, a transform, a tracer, the profiler or forward mode needs to see ops.
 OBSERVERS = [
     _find("_C._is_torch_function_mode_enabled"),
     _find("_C._len_torch_dispatch_stack"),
     _find("_C._are_functorch_transforms_active"),
     _find("_C._is_tracing"),
     _find("_C._autograd._profiler_enabled"),
+    may_have_tangents,
 ]
 increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
 # The handle of a device's current stream, without the cost of a Stream object.
@@ -100,8 +106,22 @@ def _pin(written: set[StorageWeakRef], module: torch.fx.GraphModule) -> None:
         module.recompile()
 
 
-def may_have_tangents() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def below_autograd(keys: Any) -> Any:
+    """The dispatch keys with which an autograd kernel calls its op again."""
+    return keys & torch._C._after_autograd_keyset
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspends FakeTensorMode and any tracer, for numbers that are worked out with torch."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def is_of_parameter(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prelayer import Rotary, merge_embeds
+from prelayer import Rotary
 from support import DTYPES, assert_same_bits
 from support.strategies import arranged, styles
 
@@ -373,10 +373,3 @@ def test_a_refused_slice_of_k_leaves_q_alone(device):
     with pytest.raises(ValueError, match=r"k.*expanded"):
         rope.rotate_(positions, q, k[:, :1, -4:].expand(-1, 3, -1))
     assert_same_bits(q, before)
-
-
-def test_a_forward_mode_derivative_is_refused_and_never_zero(device):
-    rope, x, index = Rotary(8, device=device), torch.ones(1, 8, device=device), torch.zeros(1, device=device).long()
-    for function, name in ((lambda k: rope(index, x, k)[1], "k"), (lambda rows: merge_embeds(x, rows, index), "rows")):
-        with pytest.raises(ValueError, match=f"{name} has a forward-mode tangent"):
-            torch.func.jvp(function, (x.clone(),), (x.clone(),))

@@ -17,13 +17,23 @@ from prelayer.ops import backend
 AVAILABLE = _host.READS_TENSORS and None not in _torch.OBSERVERS
 
 
+def is_watched() -> bool:
+    """Whether something needs to see ops, whatever their arguments."""
+    return is_dynamo_compiling() or not AVAILABLE or any(observer() for observer in _torch.OBSERVERS)
+
+
+def entry(name: str) -> Callable[[tuple[Any, ...]], bool]:
+    """Runs an op on all its arguments, followed by the tensors for any results. False if it is one for the op."""
+    if not AVAILABLE:
+        return lambda arguments: False
+    arguments = _torch.schema_arguments(getattr(torch.ops.prelayer, name).default)
+    written = [i for i, a in enumerate(arguments) if a.is_write and not a.name.endswith("_table")]
+    return _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
+
+
 def fastest(name: str) -> Callable[..., None]:
     """The in-place op of that name. Pass every argument of its schema, by position."""
-    op: Callable[..., None] = getattr(torch.ops.prelayer, name).default
-    if not AVAILABLE:
-        return op
-    written = [i for i, a in enumerate(_torch.schema_arguments(op)) if a.is_write and not a.name.endswith("_table")]
-    direct = _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
+    op, direct = getattr(torch.ops.prelayer, name).default, entry(name)
 
     def call(*arguments: Any) -> None:
         if is_dynamo_compiling() or not direct(arguments):

@@ -3,7 +3,8 @@
 That is not only for tracing: a single meta tensor sends a real call to the fake, which would do nothing.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,15 @@ from prelayer._torch import pin_overlapping_inputs, schema_arguments
 from prelayer.ops import library  # noqa: F401  (defines the ops)
 
 
+@functools.cache
 def defaults_of(name: str) -> dict[str, Any]:
     """Every argument of an op, in order."""
     return {a.name: a.default_value for a in schema_arguments(getattr(torch.ops.prelayer, name).default)}
+
+
+def with_defaults(name: str, given: Sequence[Any]) -> tuple[Any, ...]:
+    """The dispatcher leaves out trailing arguments that have their defaults."""
+    return *given, *tuple(defaults_of(name).values())[len(given) :]
 
 
 def register_fake(name: str, fake: Callable[..., Any]) -> None:

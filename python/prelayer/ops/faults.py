@@ -17,12 +17,13 @@ _MEANINGS = {
     Fault.BAD_ID: "input_ids holds an id outside the vocabulary that no row span covers",
     Fault.BAD_PREFILL_LEN: "prefill_lens is over max_model_len",
     Fault.POSITION_OVERFLOW: "num_computed_tokens plus a request's delta overflows int32 positions",
+    Fault.MISSING_ROW: "a token is media whose features are not set: give them to add_request or set_rows",
 }
 _MAX_NAMED = 16
 
 
 class BatchError(IndexError):
-    """A step met a bad slot, offset or token id. Requests in other slots than `slots` may go on."""
+    """A step met a bad slot, offset or id, or media without features. Requests outside `slots` may go on."""
 
     def __init__(self, message: str, slots: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -1,16 +1,20 @@
 """merge_embeds, made of plain torch ops so that it needs no native code."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from prelayer._checks import show
 from prelayer._torch import check_value
+from prelayer.ops import derivatives
 from prelayer.ops.fakes import check_indices, check_rank
-from prelayer.ops.tangents import refuse_tangents
 
 _NAME = "prelayer::merge_embeds"
+torch.library.define(_NAME, "(Tensor embeds, Tensor rows, Tensor index) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_op = torch.ops.prelayer.merge_embeds.default
 
 
 def merge_embeds(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
@@ -22,8 +26,7 @@ def merge_embeds(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     for name, value in (("embeds", embeds), ("rows", rows), ("index", index)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
-    refuse_tangents(embeds=embeds, rows=rows)
-    merged: Tensor = torch.ops.prelayer.merge_embeds.default(embeds, rows, index)
+    merged: Tensor = _op(embeds, rows, index)
     return merged
 
 
@@ -67,18 +70,43 @@ def _fake(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     return embeds.new_empty(embeds.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[2])
+def _decomposed(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+    _check(embeds, rows, index)
+    if index.is_cpu and not derivatives.is_exporting_onnx():  # only to raise for a bad index
+        _op(index.new_empty(embeds.size(0), 0), index.new_empty(index.size(0), 0), index)
+    return pad(embeds, (0, 0, 0, 1)).index_copy(0, _targets(index, embeds.size(0)), rows)[:-1]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    targets = _targets(ctx.saved_tensors[0], grad.size(0))
-    padded = torch.nn.functional.pad(grad, (0, 0, 0, 1))
-    embeds_grad = padded.index_fill(0, targets, 0)[:-1] if ctx.needs_input_grad[0] else None
-    return embeds_grad, padded.index_select(0, targets) if ctx.needs_input_grad[1] else None, None
+def _batched(info: Any, dims: tuple[int | None, ...], *arguments: Tensor) -> tuple[Tensor, int]:
+    """Under vmap, all the samples' rows are laid end to end."""
+    embeds, rows, index = (
+        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(arguments, dims, strict=True)
+    )
+    _check(*(x.new_empty(x.shape[1:], device="meta") for x in (embeds, rows, index)))
+    size, n = embeds.shape[:2]
+    index = index.long()
+    moved = index + n * torch.arange(size, device=index.device)[:, None]
+    moved = torch.where(index < 0, index, torch.where(index < n, moved, index.clamp(min=size * n)))
+    return _op(embeds.flatten(0, 1), rows.flatten(0, 1), moved.flatten()).view(embeds.shape), 0
 
 
-torch.library.define(_NAME, "(Tensor embeds, Tensor rows, Tensor index) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Tensor], embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        return kernel(embeds, rows, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
+        targets = _targets(ctx.saved_tensors[0], grad.size(0))
+        padded = pad(grad, (0, 0, 0, 1))
+        embeds_grad = padded.index_fill(0, targets, 0)[:-1] if ctx.needs_input_grad[1] else None
+        return None, embeds_grad, padded.index_select(0, targets) if ctx.needs_input_grad[2] else None, None
+
+
 torch.library.impl(_NAME, "default", _merge)
 torch.library.register_fake(_NAME, _fake)
-torch.library.register_autograd(_NAME, _backward, setup_context=_save)
+torch.library.register_vmap(_NAME, _batched)
+derivatives.register_functional("merge_embeds", _decomposed, _Merge.apply)
+derivatives.register_promotion("merge_embeds", 0, 1)

@@ -1,75 +1,96 @@
-"""Fakes of the rotary ops, and the gradient of apply_rope."""
+"""apply_rope and its gradients, and which calls of the rotary ops take a decomposition."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prelayer._torch import check_value
-from prelayer.ops.fakes import check_device, check_indices, register_fake
+from prelayer.ops import decompositions, derivatives, direct
+from prelayer.ops.fakes import defaults_of
+from prelayer.ops.rotary_fakes import check
+from prelayer.ops.sharding import is_distributed, rotate_shards
+
+_op, _backward_op = torch.ops.prelayer.apply_rope.default, torch.ops.prelayer.apply_rope_backward.default
+_fill = direct.entry("apply_rope")
 
 
-def _check(positions: Tensor, head_dim: int, heads_first: bool, **rest: Any) -> None:
-    tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor)}
-    given = {name: tensor for name, tensor in tensors.items() if name in ("q", "k", "qkv")}
-    check_device(next(iter(given.values())), positions=positions, **tensors)
-    for name, x in given.items():
-        _check_heads(name, x, positions, head_dim, heads_first)
+def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    """The op of that name, by its cheapest way, and on DTensors too. Pass every argument of its schema, by position.
+
+    A k of None comes back as None.
+    """
+    arguments = positions, q, k, *rest
+    if is_distributed(q) or is_distributed(k):
+        return rotate_shards(apply_rope, *arguments)
+    if q.dtype == torch.float64 and torch.is_inference_mode_enabled():  # where the op cannot choose it
+        new = _decomposed["apply_rope"](*arguments)
+    elif direct.is_watched() or not _suits_kernel(q, k):
+        new = _op(*arguments)
+    elif derivatives.needing_gradient(arguments) is None:
+        new = _launch(*arguments)
+    else:
+        new = _recorded(_launch, *arguments)
+    return new[0], None if k is None else new[1]
 
 
-def _check_heads(name: str, x: Tensor, positions: Tensor, head_dim: int, heads_first: bool) -> None:
-    batched = int(positions.dim() == 3)
-    flat = x.dim() == batched + 2 and not heads_first
-    mismatch = f"{name} has shape {list(x.shape)}, which does not match positions of shape {list(positions.shape)}"
-    if not 1 <= positions.dim() <= 3 or not (flat or x.dim() == batched + 3):
-        raise ValueError(mismatch)
-    check_value(x.size(batched + heads_first) == positions.size(-1), mismatch.__str__)
-    check_value(
-        x.size(-1) % head_dim == 0 if flat else x.size(-1) == head_dim,
-        f"{name} has shape {list(x.shape)}, which is not made of heads of size {head_dim}".__str__,
-    )
+def _suits_kernel(q: Tensor, k: Tensor | None) -> bool:
+    return type(q) is Tensor and q.dtype != torch.float64 and (k is None or (type(k) is Tensor and k.dtype == q.dtype))
 
 
-def _check_caches(positions: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, **rest: Any) -> None:
-    _check(positions, v=v, k_cache=k_cache, v_cache=v_cache, **rest)
-    k, head_dim, heads_first, batched = rest["k"], rest["head_dim"], rest["heads_first"], positions.dim() == 3
-    check_indices(k, slots=slots)
-    heads = k.size(-1) // head_dim if k.dim() == batched + 2 else k.size(batched + (not heads_first))
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        mismatch = f"{name} has shape {list(cache.shape)}, which does not hold the heads of k, {list(k.shape)}"
-        if cache.dim() not in (3, 4):
-            raise ValueError(mismatch)
-        check_value(cache.size(-2) == heads, mismatch.__str__)
-        check_value(name == "v_cache" or cache.size(-1) == head_dim, mismatch.__str__)
-        if cache.dtype not in (k.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
-            raise ValueError(f"{name} must have k's dtype, {k.dtype}, or be viewed as a float8; got {cache.dtype}")
-    _check_heads("v", v, positions, v_cache.size(-1), heads_first)
+def _launch(*arguments: Any) -> Any:
+    _, q, k = arguments[:3]
+    new = torch.empty_like(q), None if k is None else torch.empty_like(k)
+    return new if _fill((*arguments, *new)) else _op(*arguments)
 
 
-def _fake(q: Tensor, k: Tensor | None, **rest: Any) -> tuple[Tensor, Tensor]:
-    _check(q=q, k=k, **rest)
-    return torch.empty_like(q), q.new_empty(0) if k is None else torch.empty_like(k)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    positions, _, k, frequencies, axes, *ctx.layout, ctx.transposed = inputs
+def _recorded(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    positions, q, k, frequencies = arguments[:4]
     if positions.requires_grad or frequencies.requires_grad:
-        raise ValueError("positions or frequencies need gradients, but apply_rope has them only for q and k")
-    ctx.save_for_backward(positions, frequencies, axes)
-    ctx.has_k = k is not None
+        raise ValueError("positions or frequencies need gradients, but apply_rope has them only for q, k and the norms")
+    return _Rotation.apply(q, k, *arguments[12:14], kernel, arguments)
 
 
-def _backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The op is linear in q and k, so its gradient is its transpose."""
-    positions, frequencies, axes = ctx.saved_tensors
-    q_grad, k_grad = torch.ops.prelayer.apply_rope(
-        positions, q_grad, k_grad if ctx.has_k else None, frequencies, axes, *ctx.layout, not ctx.transposed
-    )
-    return None, q_grad, k_grad if ctx.has_k else None, *[None] * 9
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor | None, q_norm: Any, k_norm: Any, kernel: Callable[..., Any], arguments: Any
+    ) -> Any:
+        positions, _, _, frequencies, axes, *ctx.convention, ctx.transposed, _, _, ctx.eps, ctx.norm_offset = arguments
+        ctx.has_k = k is not None
+        normed = () if q_norm is None and k_norm is None else (q, k, q_norm, k_norm)
+        ctx.save_for_backward(positions, frequencies, axes, *normed)
+        return kernel(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        positions, frequencies, axes, *normed = ctx.saved_tensors
+        convention, k_grad = (frequencies, axes, *ctx.convention), k_grad if ctx.has_k else None
+        if not normed:  # linear in q and k, so its gradient is its transpose
+            back = apply_rope(positions, q_grad, k_grad, *convention, not ctx.transposed, None, None, 0.0, 0.0)
+            return *back, None, None, None, None
+        q, k, *norms = normed
+        grads = _backward_op(positions, q, k, q_grad, k_grad, *convention, *norms, ctx.eps, ctx.norm_offset)
+        return *(None if x is None else grad for x, grad in zip(normed, grads, strict=True)), None, None
 
 
-register_fake("apply_rope", _fake)
-register_fake("apply_rope_", _check)
-register_fake("apply_rope_qkv_", _check)
-register_fake("apply_rope_and_cache_", _check_caches)
-torch.library.register_autograd("prelayer::apply_rope", _backward, setup_context=_save)
+def _checked(name: str, names: list[str], *arguments: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        check(**dict(zip(names, arguments, strict=True)))
+    return getattr(decompositions, name)(*arguments)
+
+
+_decomposed = {
+    name: functools.partial(_checked, name, list(defaults_of(name)))
+    for name in ("apply_rope", "apply_rope_backward", "apply_rope_", "apply_rope_qkv_")
+}
+for _name, _decomposition in _decomposed.items():
+    derivatives.register_vmap_by(_name, _decomposition)
+derivatives.register_functional(
+    "apply_rope", _decomposed["apply_rope"], _recorded, lambda positions, q, *rest: q.dtype == torch.float64
+)
+derivatives.register_promotion("apply_rope", 1, 2)
+derivatives.register_functional("apply_rope_backward", _decomposed["apply_rope_backward"])
+for _name in ("apply_rope_", "apply_rope_qkv_", "apply_rope_and_cache_"):
+    derivatives.register_in_place(_name, _decomposed.get(_name))

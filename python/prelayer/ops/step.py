@@ -6,6 +6,7 @@ from torch import Tensor
 
 from prelayer._torch import check_value
 from prelayer.ops import library
+from prelayer.ops.derivatives import register_in_place
 from prelayer.ops.fakes import check_indices, check_rank, defaults_of, register_fake
 
 _MATRICES = {"embeds", "positions", "row_table", "position_table", "embedding_weight", "prefill_positions"}
@@ -33,3 +34,4 @@ def _fake(**arguments: Any) -> None:
 for _name in library.OPS:
     if "idx_mapping" in defaults_of(_name):
         register_fake(_name, _fake)
+        register_in_place(_name)

@@ -19,6 +19,7 @@ class Fault(enum.IntFlag):
     BAD_ID = 16
     BAD_PREFILL_LEN = 32
     POSITION_OVERFLOW = 64
+    MISSING_ROW = 128
 
 
 class Record:
@@ -33,7 +34,7 @@ class Record:
 
 HEADER = Record(faults="i", width="i", dtype="i", max_model_len="i", stamp="q", bad_slot="q")
 ROW_SPAN = Record(start="i", stop="i", data="Q", row_stride="q")
-ROW_ENTRY = Record(faults="i", unused="i", num_later="i", end="i", later="Q", first=f"{ROW_SPAN.size}s")
+ROW_ENTRY = Record(faults="i", lacks_rows="i", num_later="i", end="i", later="Q", first=f"{ROW_SPAN.size}s")
 POSITION_ENTRY = Record(faults="i", num_tokens="i", fractional="i", num_spans="i", end="i", delta="i", words="Q")
 
 # Admission's script is made of these, each followed by its data.
@@ -51,11 +52,11 @@ def read_header(table: torch.Tensor) -> dict[str, int]:
     return dict(zip(HEADER.offsets, HEADER.unpack_from(struct.pack(f"={len(words)}i", *words)), strict=True))
 
 
-def pack_row_entry(spans: bytes, later: int) -> bytes:
+def pack_row_entry(spans: bytes, later: int, lacks_rows: bool) -> bytes:
     """`later` is where the device holds all of `spans` but the first."""
     size = ROW_SPAN.size
     _, end, _, _ = ROW_SPAN.unpack_from(spans, -size)
-    return ROW_ENTRY.pack(0, 0, len(spans) // size - 1, end, later, spans[:size])
+    return ROW_ENTRY.pack(0, lacks_rows, len(spans) // size - 1, end, later, spans[:size])
 
 
 def pack_position_entry(num_tokens: int, spans: tuple[bool, int, int, int, bytes], words: int) -> bytes:

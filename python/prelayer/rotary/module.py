@@ -17,12 +17,11 @@ from prelayer.models.rope import Rope
 from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread_fields
 from prelayer.models.tower import Tower, is_tower
 from prelayer.ops.direct import fastest
-from prelayer.ops.tangents import refuse_tangents
+from prelayer.ops.rotary import apply_rope
 from prelayer.rotary.checks import name_wrong_type, refuse_gradients
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
 
-_apply_rope = torch.ops.prelayer.apply_rope.default
 _apply_rope_ = fastest("apply_rope_")
 _apply_rope_qkv_ = fastest("apply_rope_qkv_")
 _apply_rope_and_cache_ = fastest("apply_rope_and_cache_")
@@ -115,16 +114,28 @@ class Rotary(nn.Module):
         return cls(**vars(spec), max_model_len=max_model_len, device=device)
 
     def forward(
-        self, positions: Tensor, q: Tensor, k: Tensor | None = None, *, heads_first: bool | None = None
+        self,
+        positions: Tensor,
+        q: Tensor,
+        k: Tensor | None = None,
+        *,
+        heads_first: bool | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        norm_offset: float = 0.0,
     ) -> tuple[Tensor, Tensor | None]:
-        """New tensors, differentiable in q and k."""
+        """New tensors, differentiable in q, k and the norms' weights. It gives the bits of `rotate_`."""
         positions, layout = self._arguments(positions, q, k, heads_first)
-        refuse_tangents(q=q, k=k)
-        if k is not None and self._widths_differ(q, k):
+        try:
+            if k is None or not self._widths_differ(q, k):
+                return apply_rope(positions, q, k, *layout, False, q_norm, k_norm, eps, norm_offset)
             k_layout = self._layout(positions, k, layout[-1])
-            return _apply_rope(positions, q, None, *layout)[0], _apply_rope(positions, k, None, *k_layout)[0]
-        q, k_out = _apply_rope(positions, q, k, *layout)
-        return q, None if k is None else k_out
+            new_q, _ = apply_rope(positions, q, None, *layout, False, q_norm, None, eps, norm_offset)
+            return new_q, apply_rope(positions, k, None, *k_layout, False, k_norm, None, eps, norm_offset)[0]
+        except RuntimeError:
+            name_wrong_type(q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
+            raise
 
     def rotate_(
         self,

@@ -74,15 +74,17 @@ class RowTable(Table):
     def __init__(self, place: Place, num_slots: int, hidden_size: int, dtype: torch.dtype) -> None:
         super().__init__(place, num_slots, ROW_ENTRY.size, hidden_size, dtype, 0)
 
-    def set(self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor]) -> None:
-        """`spans` are packed, ascend without overlap, and lie in the memory of `owners`."""
+    def set(
+        self, admission: Admission, slot: int, spans: bytes, owners: list[Tensor], lacks_rows: bool = False
+    ) -> None:
+        """`spans` are packed, ascend without overlap, and lie in the memory of `owners`, unless they lack rows."""
         if not spans:
             return self.clear(admission, slot)
         later = 0
         if len(spans) > ROW_SPAN.size:
             owners = [*owners, admission.upload(spans[ROW_SPAN.size :])]
             later = owners[-1].data_ptr()
-        self._set(admission, slot, pack_row_entry(spans, later), owners)
+        self._set(admission, slot, pack_row_entry(spans, later, lacks_rows), owners)
 
 
 class PositionTable(Table):

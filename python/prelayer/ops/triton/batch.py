@@ -10,7 +10,9 @@ import triton.language as tl
 from prelayer.ops.tables import HEADER, Fault
 from prelayer.ops.triton.memory import anywhere, last_at_most, offsets, pointer, read32, read64, read_index
 
-BAD_TABLE, BAD_OFFSETS, BAD_SLOT, BAD_INDEX, BAD_ID, BAD_PREFILL_LEN, OVERFLOW = (tl.constexpr(f.value) for f in Fault)
+BAD_TABLE, BAD_OFFSETS, BAD_SLOT, BAD_INDEX, BAD_ID, BAD_PREFILL_LEN, OVERFLOW, MISSING_ROW = (
+    tl.constexpr(fault.value) for fault in Fault
+)
 _WIDTH, _DTYPE, _STAMP, _BAD_SLOT = offsets(HEADER, "width", "dtype", "stamp", "bad_slot")
 
 

@@ -6,6 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from prelayer.ops import decompositions
+from prelayer.ops.decompositions import Convention
+from prelayer.ops.fakes import with_defaults
 from prelayer.ops.tables import DTYPE_CODES
 from prelayer.ops.triton.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton.rotary_kernel import rotary_kernel
@@ -14,25 +17,6 @@ _checks = torch.ops.prelayer_checks
 _TILE_PAIRS = 2048
 _CACHE_TILE = 1024  # channels, enough for the widest head
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
-
-
-class _Layout(NamedTuple):
-    frequencies: Tensor
-    axes: Tensor
-    head_dim: int
-    reads_adjacent: bool = False
-    writes_adjacent: bool = False
-    offset: int = 0
-    scale: float = 1.0
-    heads_first: bool = False
-
-    def heads(self, x: Tensor, positions: Tensor, width: int = 0) -> Tensor:
-        """`x` as [batch, token, head, channel]."""
-        width = width or self.head_dim
-        x = x if positions.dim() == 3 else x[None]
-        if self.heads_first:
-            return x.transpose(1, 2)
-        return x if x.dim() == 4 else x.unflatten(2, (x.size(2) // width, width))
 
 
 class _Operand(NamedTuple):
@@ -53,12 +37,12 @@ class _Write(NamedTuple):
     v: Tensor
     caches: tuple[Tensor, Tensor]
     scales: tuple[Tensor | None, Tensor | None]
-    slots: Tensor
+    slots: Tensor  # [batch, token]
 
     def arguments(self) -> tuple[int, ...]:
         caches = [cache if cache.dim() == 4 else cache[:, None] for cache in self.caches]
         num_rows = min(cache.size(0) * cache.size(1) for cache in caches)
-        arguments = *strided(self.v), *strided(self.slots), DTYPE_CODES[self.slots.dtype], len(self.slots), num_rows
+        arguments = *strided(self.v), *strided(self.slots), DTYPE_CODES[self.slots.dtype], self.slots.size(1), num_rows
         for cache, scale in zip(caches, self.scales, strict=True):
             arguments += *strided(cache), max(cache.size(1), 1), *((0, 0) if scale is None else strided(scale.view(-1)))
         return arguments
@@ -69,24 +53,35 @@ class _Write(NamedTuple):
 
 def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     q_out, k_out = _checks.apply_rope(positions, q, k, *rest)
-    layout, transposed = _Layout(*rest[:8]), any(rest[8:])
+    rest = with_defaults("apply_rope", (positions, q, k, *rest))[3:]
+    layout, (transposed, q_norm, k_norm, eps, norm_offset) = Convention(*rest[:8]), rest[8:]
     if transposed:
         layout = layout._replace(reads_adjacent=layout.writes_adjacent, writes_adjacent=layout.reads_adjacent)
-    pairs = [(x, out) for x, out in ((q, q_out), (k, k_out)) if x is not None]
-    operands = [_Operand(layout.heads(x, positions), layout.heads(out, positions)) for x, out in pairs]
-    _launch(positions, operands, layout, transposed=transposed)
+    operands = [
+        _Operand(layout.heads(x, positions), layout.heads(out, positions), norm)
+        for x, out, norm in ((q, q_out, q_norm), (k, k_out, k_norm))
+        if x is not None
+    ]
+    _launch(positions, operands, layout, eps, norm_offset, transposed)
     return q_out, k_out
+
+
+def apply_rope_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    """In plain torch, as this back end has no kernel for it."""
+    results = _checks.apply_rope_backward(*arguments)
+    gradients = decompositions.apply_rope_backward(*with_defaults("apply_rope_backward", arguments))
+    return tuple(result.copy_(gradient) for result, gradient in zip(results, gradients, strict=True))
 
 
 def apply_rope_(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> None:
     _checks.apply_rope_(positions, q, k, *rest)
-    layout = _Layout(*rest[:8])
+    layout = Convention(*rest[:8])
     _in_place(positions, [layout.heads(x, positions) for x in (q, k) if x is not None], layout, *rest[8:])
 
 
 def apply_rope_qkv_(positions: Tensor, qkv: Tensor, num_heads: int, num_kv_heads: int, *rest: Any) -> None:
     _checks.apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *rest)
-    layout = _Layout(*rest[:8])
+    layout = Convention(*rest[:8])
     q, k, _ = layout.heads(qkv, positions).split([num_heads, num_kv_heads, num_kv_heads], dim=2)
     _in_place(positions, [q, k], layout, *rest[8:])
 
@@ -95,7 +90,9 @@ def apply_rope_and_cache_(
     positions: Tensor, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Any
 ) -> None:
     _checks.apply_rope_and_cache_(positions, q, k, v, k_cache, v_cache, slots, *rest)
-    layout, (k_scale, v_scale) = _Layout(*rest[:8]), (*rest[12:], None, None)[:2]
+    layout, (k_scale, v_scale) = Convention(*rest[:8]), (*rest[12:], None, None)[:2]
+    if slots.dim() == 1:
+        slots = slots.unflatten(0, (q.size(0), positions.size(-1))) if positions.dim() == 3 else slots[None]
     write = _Write(layout.heads(v, positions, v_cache.size(-1)), (k_cache, v_cache), (k_scale, v_scale), slots)
     _in_place(positions, [layout.heads(x, positions) for x in (q, k)], layout, *rest[8:12], write=write)
 
@@ -103,7 +100,7 @@ def apply_rope_and_cache_(
 def _in_place(
     positions: Tensor,
     tensors: list[Tensor],
-    layout: _Layout,
+    layout: Convention,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
@@ -118,7 +115,7 @@ def _in_place(
 def _launch(
     positions: Tensor,
     operands: list[_Operand],
-    layout: _Layout,
+    layout: Convention,
     eps: float = 0.0,
     norm_offset: float = 0.0,
     transposed: bool = False,
@@ -139,7 +136,7 @@ def _launch(
         rotary_kernel[(q.size(0) * q.size(1), triton.cdiv(num_heads, heads))](
             *operands[0].arguments(),
             *(operands[1].arguments() if operands[1:] else (0,) * 14),
-            *(write.arguments() if write else (0,) * 26),
+            *(write.arguments() if write else (0,) * 27),
             *strided(positions),
             DTYPE_CODES[positions.dtype],
             *strided(layout.frequencies),

@@ -97,7 +97,8 @@ def rotary_kernel(
     ko: tl.int64, ko_batch: tl.int64, ko_token: tl.int64, ko_head: tl.int64, ko_channel: tl.int64,
     k_heads: tl.int64, k_norm: tl.int64, k_norm_stride: tl.int64, k_norm_type: tl.int64,
     v: tl.int64, v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64, v_channel: tl.int64,
-    slots: tl.int64, slots_stride: tl.int64, slots_type: tl.int64, num_slots: tl.int64, num_rows: tl.int64,
+    slots: tl.int64, slots_batch: tl.int64, slots_token: tl.int64, slots_type: tl.int64, num_slots: tl.int64,
+    num_rows: tl.int64,
     kc: tl.int64, kc_block: tl.int64, kc_offset: tl.int64, kc_head: tl.int64, kc_channel: tl.int64, kc_page: tl.int64,
     k_scale: tl.int64, k_scale_stride: tl.int64,
     vc: tl.int64, vc_block: tl.int64, vc_offset: tl.int64, vc_head: tl.int64, vc_channel: tl.int64, vc_page: tl.int64,
@@ -182,10 +183,9 @@ def rotary_kernel(
 
     # k is read back. Stored from the tiles above, it would change their layout, and so how the norm's sum rounds.
     if V_DIM:
-        flat = tl.program_id(0).to(tl.int64)
-        row = read_index((slots, slots_stride, slots_type), flat, flat < num_slots)
+        row = read_index((slots + batch * slots_batch, slots_token, slots_type), token, token < num_slots)
         tl.debug_barrier()
-        if (flat < num_slots) & (row >= 0) & (row < num_rows):
+        if (token < num_slots) & (row >= 0) & (row < num_rows):
             start = tl.program_id(1) * HEADS - q_heads
             stop = tl.minimum(start + HEADS, k_heads)
             keys = k + batch * k_batch + token * k_token, k_head, k_channel

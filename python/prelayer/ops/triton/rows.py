@@ -7,13 +7,13 @@ from prelayer.ops.tables import ROW_ENTRY, ROW_SPAN
 from prelayer.ops.triton.memory import INT32, aligned, anywhere, last_at_most, offsets, pointer, read32, read64
 
 ENTRY_BYTES, _SPAN_BYTES = tl.constexpr(ROW_ENTRY.size), tl.constexpr(ROW_SPAN.size)
-_NUM_LATER, _END, _LATER, _FIRST = offsets(ROW_ENTRY, "num_later", "end", "later", "first")
+_LACKS_ROWS, _NUM_LATER, _END, _LATER, _FIRST = offsets(ROW_ENTRY, "lacks_rows", "num_later", "end", "later", "first")
 _STOP, _DATA, _ROW_STRIDE = offsets(ROW_SPAN, "stop", "data", "row_stride")
 
 
 @triton.jit
-def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The address of the row that a span gives the token at `index`, or 0. An index of -1 reads nothing."""
+def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """Whether a span covers the token at `index`, and the address of its row, or 0. An index of -1 reads nothing."""
     entry = table + (1 + slot) * ENTRY_BYTES
     span = entry + _FIRST
     start, stop = read32(span, index >= 0), read32(span + _STOP, index >= 0)
@@ -24,7 +24,12 @@ def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
         span = tl.where(later, spans + found * _SPAN_BYTES, span)
         start, stop = read32(span, index >= 0), read32(span + _STOP, index >= 0)
     covered = (index >= start) & (index < stop)
-    return read64(span + _DATA, covered) + (index - start) * read64(span + _ROW_STRIDE, covered)
+    return covered, read64(span + _DATA, covered) + (index - start) * read64(span + _ROW_STRIDE, covered)
+
+
+@triton.jit
+def lacks_rows(table: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return read32(table + (1 + slot) * ENTRY_BYTES + _LACKS_ROWS, live) != 0
 
 
 @triton.jit

@@ -3,7 +3,17 @@
 import triton.language as tl
 
 from prelayer.ops.triton import positions, rows
-from prelayer.ops.triton.batch import BAD_ID, BAD_INDEX, BAD_SLOT, audit, has_slot, is_usable, locate, report
+from prelayer.ops.triton.batch import (
+    BAD_ID,
+    BAD_INDEX,
+    BAD_SLOT,
+    MISSING_ROW,
+    audit,
+    has_slot,
+    is_usable,
+    locate,
+    report,
+)
 from prelayer.ops.triton.memory import FLOAT32, INT64, kernel, read_index
 
 LANES = tl.constexpr(128)  # tokens, or requests, in a program that copies no rows
@@ -54,8 +64,11 @@ def step_kernel(
         if ROWS and SPANS:
             token_id = read_index((ids, ids_stride, ids_type), token, index >= 0)
             unknown = (token_id < 0) | ((sharded == 0) & (token_id >= vocab_stop))
-            unknown &= (index >= 0) & (rows.find_row(row_table, slot, tl.where(unknown, index, -1)) == 0)
-            fault, index = tl.where(unknown, BAD_ID, fault), tl.where(unknown, -1, index)
+            in_doubt = unknown | rows.lacks_rows(row_table, slot, index >= 0)
+            covered, row = rows.find_row(row_table, slot, tl.where(in_doubt, index, -1))
+            fault = tl.where(unknown & (index >= 0) & ~covered, BAD_ID, fault)
+            fault = tl.where(covered & (row == 0), MISSING_ROW, fault)
+            index = tl.where(fault == 0, index, -1)
         if SPANS or not ROWS:
             lengths = lens, lens_stride, lens_type
             if SPANS:
@@ -76,8 +89,8 @@ def step_kernel(
         my_id = read_index((ids, ids_stride, ids_type), mine, mine < num_tokens) if SPANS else mine
         _, my_slot, my_index = locate(batch, mine)
         my_index = tl.where(usable, my_index, -1)
-        source = rows.find_row(row_table, my_slot, my_index)
-        looks_up = (my_index >= 0) & (source == 0) & (my_id >= vocab_start) & (my_id < vocab_stop)
+        spanned, source = rows.find_row(row_table, my_slot, my_index)
+        looks_up = (my_index >= 0) & ~spanned & (my_id >= vocab_start) & (my_id < vocab_stop)
         writes = mine < num_tokens if SPANS else source != 0
         if SPANS:
             source = tl.where(looks_up, weight + (my_id - vocab_start) * weight_row, source * write_rows)

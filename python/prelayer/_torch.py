@@ -1,18 +1,18 @@
 """Every private name of torch that prelayer uses. Where one is only a shorter way, the public way stands in for it."""
 
-import collections
+import copy
 import functools
+import importlib
+import itertools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.weak import WeakIdKeyDictionary
 
 # The first state imports torch._dynamo and with it the module below, whose default arguments keep the default process
 # group. Its threads would outlive destroy_process_group and could abort the exit, so import it while there is no group.
@@ -48,8 +48,6 @@ current_stream_handle = _find("_C._cuda_getCurrentRawStream", lambda i: torch.cu
 check_value = torch._check_value
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 _GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-# The memory that our ops write, for each graph that Dynamo is building.
-_WRITTEN = WeakIdKeyDictionary()
 
 
 def outside_graphs(method: _Method) -> _Method:
@@ -69,41 +67,138 @@ def mark_lasting(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 
 
-def pin_overlapping_inputs(written: list[Tensor]) -> None:
-    """While Dynamo traces a write: ties the graph to the offsets of those of its inputs that overlap in that memory.
-
-    AOTAutograd replaces such inputs by their base, and makes them again at the offsets of the first call. Neither its
-    guards nor its cache on disk look at offsets, so the views of another layer would be taken for the first one's.
-    """
-    tracer = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
-    if (frame := getattr(tracer, "current_tx", None)) is None:
-        return
-    if frame.output not in _WRITTEN:
-        frame.output.add_graph_finalizer(functools.partial(_pin, _WRITTEN.setdefault(frame.output, set())))
-    _WRITTEN[frame.output].update(StorageWeakRef(tensor.untyped_storage()) for tensor in written)
+def unsupported(lack: str) -> RuntimeError:
+    return RuntimeError(
+        f"prelayer's in-place ops cannot be compiled with torch {torch.__version__}, which lacks {lack}: without it, a "
+        "write could land in the wrong place. Call them outside torch.compile, or upgrade prelayer"
+    )
 
 
-def _pin(written: set[StorageWeakRef], module: torch.fx.GraphModule) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import TensorProperty, TensorPropertySource
+def _need(module: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (AttributeError, ImportError):
+        raise unsupported(f"{module}.{name}") from None
 
-    sharing = collections.defaultdict(list)
-    for node in module.graph.find_nodes(op="placeholder"):
-        fake = node.meta["grapharg"].fake_tensor
-        if type(fake) is torch._subclasses.FakeTensor and fake.layout == torch.strided:
-            sharing[StorageWeakRef(fake.untyped_storage())].append(node.meta["grapharg"])
-    places = []
-    for views in (views for storage, views in sharing.items() if storage in written and len(views) > 1):
-        for i in sorted(torch._C._dynamo.guards.compute_overlapping_tensors([view.example for view in views], False)):
-            offset, base = views[i].fake_tensor.storage_offset(), views[i].example._base
-            if isinstance(offset, int):  # a symbol is an input of the graph
-                source = TensorPropertySource(views[i].source, TensorProperty.STORAGE_OFFSET)
-                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
-                places.append((i, offset, None if base is None else list(base.shape)))
-    if places:  # the cache's key holds the graph's text
-        with module.graph.inserting_before(module.graph.find_nodes(op="output")[0]):
-            module.graph.call_function(torch._assert, (True, str(places)))
-        module.recompile()
+
+class DynamoTrace:
+    """The graph that Dynamo is building on this thread."""
+
+    def __init__(self, output: Any) -> None:
+        for name in ("compiler_fn", "export", "shape_env", "tracked_fakes", "tracing_context"):
+            if not hasattr(output, name):
+                raise unsupported(f"OutputGraph.{name}")
+        self._output = output
+
+    @classmethod
+    def current(cls) -> "DynamoTrace | None":
+        """None too for an export, whose graph goes to no backend."""
+        if "torch._dynamo" not in sys.modules:
+            return None
+        current_tx = _need("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+        try:
+            frame = current_tx()
+        except AttributeError:  # this thread has never traced
+            return None
+        trace = None if frame is None else cls(frame.output)
+        return None if trace is None or trace._output.export else trace
+
+    @property
+    def backend(self) -> Any:
+        return self._output.compiler_fn
+
+    @backend.setter
+    def backend(self, backend: Any) -> None:
+        self._output.compiler_fn = backend
+
+    @property
+    def fake_mode(self) -> Any:
+        """Dynamo makes a new one for the backend."""
+        return self._output.tracing_context.fake_mode
+
+    def guard(self, inputs: Sequence[fx.Node], holds: Callable[..., bool]) -> None:
+        """The graph is used only while `holds(*inputs)`."""
+        sources = [node.meta["grapharg"].source for node in inputs]
+        add = functools.partial(_guard_by_call, names=[source.name for source in sources], holds=holds)
+        _need("torch._dynamo.guards", "install_guard")(sources[0].make_guard(add))
+
+    def storage_offset(self, node: fx.Node, value: int) -> Any:
+        """A symbol for an input's offset, even where Dynamo takes it for a constant."""
+        kind = _need("torch._dynamo.source", "TensorProperty.STORAGE_OFFSET")
+        source = _need("torch._dynamo.source", "TensorPropertySource")(node.meta["grapharg"].source, kind)
+        if isinstance(offset := node.meta["example_value"].storage_offset(), torch.SymInt):
+            return offset
+        dynamic = _need("torch.fx.experimental.symbolic_shapes", "DimDynamic.DYNAMIC")
+        symbol = self._output.shape_env.create_unspecified_symint_and_symbol(value, source, dynamic)
+        self._output.tracked_fakes.append(_need("torch._dynamo.output_graph", "TrackedFake")(symbol, source, None))
+        return symbol
+
+
+def _guard_by_call(builder: Any, guard: Any, names: list[str], holds: Callable[..., bool]) -> None:
+    add = _need("torch._dynamo.guards", "GuardBuilder.add_python_lambda_leaf_guard_to_root")
+    scope = {**_need("torch._dynamo.guards", "_get_closure_vars")(), "prelayer_holds": holds}
+    add(builder, [f"prelayer_holds({', '.join(names)})"], ["the same inputs overlap where prelayer writes"], scope)
+
+
+def detach_graph(module: fx.GraphModule) -> None:
+    """Gives a backend's module a copy of its graph, since Dynamo goes on reading the inputs of its own."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    module.graph = copy.deepcopy(module.graph)
+    for old, new in zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True):
+        vars(new)["_dynamo_source"] = vars(old).get("_dynamo_source")
+
+
+def add_input(graph: fx.Graph, name: str, example: Any) -> fx.Node:
+    """A placeholder that Dynamo's backends take for one of its own."""
+    node = graph.placeholder(name)
+    node.meta["example_value"] = example
+    vars(node)["_dynamo_source"] = None
+    return node
+
+
+def is_static_input(node: fx.Node) -> bool:
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def mark_static_input(node: fx.Node) -> None:
+    """A CUDA graph then uses the input where it lies, and is recorded again for another address."""
+    node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded", **node.meta.get("tensor_dict", {})}
+
+
+def as_nodes(before: fx.Node, numbers: Sequence[Any]) -> list[Any]:
+    """Constants as they are, and for symbolic integers, arithmetic on the nodes that come `before` in the graph."""
+    evaluate = _need("torch.utils._sympy.interp", "sympy_interp")
+    arithmetic = _need("torch.utils._sympy.reference", "PythonReferenceAnalysis")
+    tracer, known = fx.proxy.GraphAppendingTracer(before.graph), {}
+    for node in itertools.takewhile(lambda node: node is not before, before.graph.nodes):
+        if isinstance(value := node.meta.get("example_value"), torch.SymInt):
+            known.setdefault(value.node.expr, fx.Proxy(node, tracer))
+
+    def convert(number: Any) -> Any:
+        if isinstance(number, int) or (expression := number.node.expr).is_number:
+            return int(number)
+        node = (known[expression] if expression in known else evaluate(arithmetic, known, expression)).node
+        node.meta.setdefault("example_value", number)
+        return node
+
+    return list(map(convert, numbers))
+
+
+def is_exporting() -> bool:
+    """Up to torch 2.11, Dynamo takes the public function for true under torch.compile too."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def holds(condition: Any) -> bool:
+    """A condition on sizes. Where a compiler may not look at them, it is checked when the graph runs."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
 
 
 def in_func_transform() -> bool:
@@ -115,8 +210,12 @@ def below_autograd(keys: Any) -> Any:
     return keys & torch._C._after_autograd_keyset
 
 
-def is_fake(tensor: Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def real_tensors() -> AbstractContextManager[Any]:

@@ -9,7 +9,9 @@ import struct
 import ops.test_bad_input as bad_input
 import pytest
 import rotary.test_cache as cache
+import rotary.test_gradients as gradients
 import rotary.test_rotary as rotary
+import state.test_media as media
 import state.test_step_properties as properties
 import state.test_tables as tables
 import torch
@@ -82,6 +84,10 @@ def test_shards():
     properties.test_shards_of_the_vocabulary_sum_to_the_whole(CPU)
 
 
+def test_media_without_features():
+    media.check_step(CPU, [(1, 2), (9, 3)], raises_at_once=False)
+
+
 def test_overflow():
     bad_input.test_int32_positions_never_wrap(CPU)
 
@@ -149,6 +155,16 @@ def test_rotary(name, style):
     expected = [rotary.reference(rope, positions, q, norm), rotary.reference(rope, positions, k), k.double()]
     rope.rotate_qkv_(positions, qkv.flatten(1), 3, 2, q_norm=norm - 1, norm_offset=1.0)
     rotary.assert_rounded(qkv, torch.cat(expected, dim=1))
+
+
+@pytest.mark.parametrize("name", ["chunked", "odd tail"])
+def test_norms_with_gradients(name):
+    rope = Rotary(**rotary.LAYOUTS[name])
+    gradients.check(rope, *rotary.inputs(rope, CPU, n=2), gradients.weights(rope, CPU, torch.float32, None))
+
+
+def test_slots_of_a_batch():
+    cache.test_a_static_cache_stores_every_sequence(CPU, "odd", "transposed", torch.float16)
 
 
 @pytest.mark.parametrize("heads_first", [False, True])

@@ -166,6 +166,40 @@ def test_slots_may_be_few_narrow_and_strided(device, name, count):
     case.check()
 
 
+@pytest.mark.parametrize("name", ["plain", "odd"])
+@pytest.mark.parametrize("form", ["[batch, n]", "columns of a wider table", "transposed", "flat"])
+def test_a_static_cache_stores_every_sequence(device, name, form, dtype=torch.bfloat16):
+    rope, input_pos = Rotary(**LAYOUTS[name], device=device), torch.arange(2, 7, device=device)
+    q, k, v = (torch.randn(3, heads, 5, rope.head_size).to(device, dtype) for heads in (4, 2, 2))
+    caches, expected = (q.new_zeros(2, 3, 2, 9, rope.head_size) for _ in range(2))
+    expected[0][:, :, input_pos], expected[1][:, :, input_pos] = rope(input_pos, k)[0], v
+    slots = torch.arange(3, device=device)[:, None] * 9 + input_pos
+    slots = {
+        "columns of a wider table": slots.repeat(1, 2)[:, :5],
+        "transposed": slots.T.contiguous().T,
+        "flat": slots.flatten(),
+    }.get(form, slots)
+    rope.rotate_and_cache_(input_pos, q, k, v, *caches.transpose(2, 3), slots)
+    assert_same_bits(caches, expected)
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda slots: slots[0], r"slots must have shape \[3, 3\] or \[9\].*got \[3\]"),
+        (lambda slots: slots[:1], r"slots must have shape \[3, 3\].*got \[1, 3\]"),
+        (lambda slots: slots[0].expand(3, 3), "slots of shape .* is expanded"),
+    ],
+)
+def test_a_batch_needs_a_slot_for_every_token(device, change, words):
+    case = Case(device)
+    batched = {name: getattr(case, name).unflatten(0, (3, 3)) for name in "qkv"}
+    batched |= {"positions": case.positions.view(3, 3, 3), "slots": change(case.slots.view(3, 3))}
+    with pytest.raises(ValueError, match=words):
+        case.rope.rotate_and_cache_(**case.arguments() | batched, heads_first=False)
+    assert (case.memory == 3).all()
+
+
 def test_a_repeated_slot_harms_no_other_row(device):
     case = Case(device, engine="SGLang")
     case.slots = torch.tensor([0, 5, 0, 0, 7, 0, 0, 0, 2], device=device)

@@ -1,70 +1,231 @@
-"""Compiled writes to views that overlap, which torch alone would send to the offsets of the first call."""
+"""Compiled writes into the KV pools of real engines. tests/ops/test_fuzz_compiled.py has random programs."""
+
+import operator
 
 import pytest
 import torch
 from prelayer import Rotary
+from prelayer.ops import compiling
 from support import assert_same_bits
+from support.programs import largest_allocation
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.compiles
+LAYERS, BLOCKS, PAGE, HEADS, DIM = 10, 64, 16, 2, 16  # more layers than Dynamo would recompile for
+FLOAT8 = torch.float8_e4m3fn
 
 
-def packed(layer):
-    return layer.transpose(1, 2).split(16, dim=-1)
+def _shifted(pool, layer):
+    rows = pool.view(-1, HEADS, DIM)
+    start, count = 2 * layer * PAGE, len(rows) - 2 * LAYERS * PAGE
+    return rows[start : start + count], rows[start + PAGE : start + PAGE + count]
 
 
-def shifted(layer):
-    rows = layer.view(-1, 2, 16)
-    return rows[:-8], rows[8:]
+# The shape of a pool, and a layer's k_cache and v_cache in it.
+POOLS = {
+    "vLLM": ((LAYERS, BLOCKS, HEADS, PAGE, 2 * DIM), lambda pool, i: pool[i].transpose(1, 2).split(DIM, dim=-1)),
+    "vLLM's float8": ((BLOCKS, LAYERS, 2, PAGE, HEADS, DIM), lambda pool, i: pool.view(FLOAT8)[:, i].unbind(1)),
+    "SGLang": ((LAYERS, 2, BLOCKS * PAGE, HEADS, DIM), lambda pool, i: pool[i].unbind()),
+    "nano-vllm": ((2, LAYERS, BLOCKS, PAGE, HEADS, DIM), lambda pool, i: (pool[0, i], pool[1, i])),
+    "static": ((LAYERS, 2, 1, HEADS, BLOCKS * PAGE, DIM), lambda pool, i: pool[i].transpose(2, 3).unbind()),
+    "transformers' paged": ((BLOCKS, 2 * LAYERS, PAGE, HEADS, DIM), _shifted),  # every view overlaps every other
+}
 
 
-def store(call, pool, layer, views, n=3):
-    torch.manual_seed(layer)
-    q, k, v = (torch.randn(n, heads, 16, device=pool.device) for heads in (4, 2, 2))
-    index = torch.arange(n, device=pool.device)
-    call(index, q, k, v, *views(pool[layer]), index, heads_first=False)
+class Layer(nn.Module):
+    def __init__(self, caches):
+        super().__init__()
+        self.rope = Rotary(DIM, device=caches[0].device)
+        self.k_cache, self.v_cache = caches
+
+    def forward(self, positions, qkv):
+        write(self.rope, positions, qkv, self.k_cache, self.v_cache)
 
 
-@pytest.mark.parametrize("views", [packed, shifted])
-@pytest.mark.parametrize("forgets", [False, True], ids=["guards", "the cache on disk"])
+def write(rope, positions, qkv, k_cache, v_cache):
+    q, k, v = qkv.split([4, HEADS, HEADS], dim=1)
+    rope.rotate_and_cache_(positions, q, k, v, k_cache, v_cache, positions, heads_first=False)
+
+
+class Engine:
+    """`step` writes every layer, with `wrap` around the part that `how` names."""
+
+    def __init__(self, name, how, device, wrap):
+        shape, views = POOLS[name]
+        self.pool = pool = torch.zeros(shape, dtype=torch.uint8 if "float8" in name else torch.float32, device=device)
+        layers = nn.ModuleList(Layer(views(pool, i)) for i in range(LAYERS))
+        rope = layers[0].rope
+
+        def inside(positions, qkv, pool):
+            for i in range(LAYERS):
+                write(rope, positions, qkv[i], *views(pool, i))
+
+        def held(positions, qkv):
+            for layer, each in zip(layers, qkv.unbind(), strict=True):
+                layer(positions, each)
+
+        compiled = wrap({"made inside": inside, "held by modules": held, "passed in": write}[how])
+        self.step = {
+            "made inside": lambda *step: compiled(*step, pool),
+            "held by modules": compiled,
+            "passed in": lambda at, qkv: [compiled(rope, at, qkv[i], *views(pool, i)) for i in range(LAYERS)],
+        }[how]
+
+
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize(
+    "how, dynamic", [("made inside", True), ("held by modules", None), ("passed in", None), ("passed in", True)]
+)
 @torch.no_grad()
-def test_each_layer_of_a_pool_gets_its_own_rows(device, views, forgets):
-    rope, (pool, expected) = Rotary(16, device=device), (torch.zeros(3, 4, 2, 8, 32, device=device) for _ in "ab")
-    torch.compiler.reset()
-    compiled = torch.compile(rope.rotate_and_cache_, fullgraph=True)
-    for layer in (0, 2, 1):
-        if forgets:
-            torch.compiler.reset()
-        store(compiled, pool, layer, views)
-        store(rope.rotate_and_cache_, expected, layer, views)
-    assert expected.flatten(1).any(1).all()
-    assert_same_bits(pool, expected)
+def test_each_layer_gets_its_own_rows_and_no_cache_is_copied(device, name, how, dynamic):
+    ours = Engine(name, how, device, lambda step: torch.compile(step, fullgraph=True, dynamic=dynamic))
+    eager = Engine(name, how, device, lambda step: step)
+    for n in (5, 7, 7):
+        positions, qkv = torch.arange(n, device=device) + 3, torch.randn(LAYERS, n, 8, DIM, device=device)
+        expected = qkv.clone()
+        eager.step(positions, expected)
+        _, largest = largest_allocation(lambda: ours.step(positions, qkv), device)  # noqa: B023
+        assert_same_bits(qkv, expected)
+        assert_same_bits(ours.pool, eager.pool)
+    assert eager.pool.count_nonzero() > LAYERS * 7 * HEADS * DIM
+    assert largest < 1024
+    assert counters["stats"]["unique_graphs"] <= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("how", ["made inside", "held by modules"])
+@torch.no_grad()
+def test_reduce_overhead_records_a_graph_over_an_unmarked_pool(name, how):
+    device = torch.device("cuda")
+
+    def wrap(step):
+        return torch.compile(lambda at, qkv, *pool: step(at, qkv * 1.5, *pool), fullgraph=True, mode="reduce-overhead")
+
+    ours, eager = Engine(name, how, device, wrap), Engine(name, how, device, lambda step: step)
+    for first in range(4):
+        positions, qkv = torch.arange(5, device=device) + first, torch.randn(LAYERS, 5, 8, DIM, device=device)
+        ours.step(positions, qkv), eager.step(positions, qkv * 1.5)
+        assert_same_bits(ours.pool, eager.pool)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).new_graph_id().id == 1
 
 
 @torch.no_grad()
-def test_q_and_k_of_each_chunk_of_one_qkv(device):
-    rope, qkv = Rotary(16, device=device), torch.randn(3, 5, 8, 16, device=device)
-    expected, positions = qkv.clone(), torch.arange(1, 6, device=device)
-    torch.compiler.reset()
-    for call, chunks in ((torch.compile(rope.rotate_, fullgraph=True), qkv), (rope.rotate_, expected)):
-        for chunk in chunks:
-            call(positions, chunk[:, :4], chunk[:, 4:6])
-    assert_same_bits(qkv, expected)
+def test_models_with_one_pool_and_with_two_share_the_cache_on_disk(device):
+    positions, qkv = torch.arange(3, device=device), torch.randn(3, 8, DIM, device=device)
+    rope = Rotary(DIM, device=device)
+    for shared in (True, False, True):
+        torch.compiler.reset()
+        pool, expected = (torch.zeros(8, 2, HEADS, DIM, device=device) for _ in range(2))
+        caches = pool.unbind(1) if shared else (pool[:, 0], pool.clone()[:, 1])
+        torch.compile(write, fullgraph=True)(rope, positions, qkv.clone(), *caches)
+        write(rope, positions, qkv.clone(), *expected.unbind(1))
+        assert_same_bits(torch.stack(caches, 1), expected)
 
 
-@pytest.mark.parametrize("arrangement", ["a buffer for each layer", "views that lie apart"])
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @torch.no_grad()
-def test_layers_that_torch_tells_apart_share_a_graph(device, arrangement):
-    rope, counter = Rotary(16, device=device), CompileCounterWithBackend("aot_eager")
-    torch.compiler.reset()
-    compiled = torch.compile(rope.rotate_and_cache_, fullgraph=True, backend=counter)
-    pool = torch.zeros(3, 2, 8, 2, 16, device=device)
-    for layer in range(3):
-        if arrangement == "views that lie apart":
-            store(compiled, pool, layer, torch.unbind)
+def test_a_graph_for_tensors_that_lie_apart_does_not_serve_those_that_overlap(device, backend):
+    rope, positions = Rotary(DIM, device=device), torch.arange(1, 5, device=device)
+
+    def step(q, other):
+        before = other + 1
+        rope.rotate_(positions, q)
+        return before, other + 2
+
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for first, second in [(0, 4), (0, 2), (8, 1), (3, 6), (4, 4)]:
+        ours = torch.randn(12, 2, DIM, device=device)
+        eager = ours.clone()
+        results = [call(x[first : first + 4], x[second : second + 4]) for call, x in ((compiled, ours), (step, eager))]
+        torch.testing.assert_close((ours, results[0]), (eager, results[1]), rtol=0, atol=0)
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("view", ["one of two", "the last tokens", "a layer that a tensor picks"])
+@torch.no_grad()
+def test_offsets_that_change_with_the_size(device, view):
+    rope = Rotary(DIM, device=device)
+
+    def step(positions, qkv, which):
+        n = positions.size(0) // 2
+        if view == "one of two":
+            rope.rotate_(positions, qkv[1])
+        elif view == "the last tokens":
+            q, k, _ = qkv[0].split([4, 2, 2], dim=1)
+            rope.rotate_(positions[n:], q[n:], k[n:])
         else:
-            own = torch.zeros(1, 4, 2, 8, 32, device=device)
-            store(compiled, own, 0, packed)
-            pool[layer] = own.any()
-    assert pool.flatten(2).any(2).all()
-    assert counter.frame_count == 1
+            rope.rotate_(positions, qkv[which.item()])
+
+    compiled = torch.compile(step, fullgraph=True)
+    for n, which in ((5, 1), (7, 0), (12, 1)):
+        arguments = torch.arange(n, device=device) + 1, torch.randn(2, n, 8, DIM, device=device), torch.tensor(which)
+        expected = arguments[1].clone()
+        compiled(*arguments), step(arguments[0], expected, arguments[2])
+        assert_same_bits(arguments[1], expected)
+
+
+@torch.no_grad()
+def test_the_older_auto_functionalization_copies_no_pool_either(device):
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
+        test_each_layer_gets_its_own_rows_and_no_cache_is_copied(device, "nano-vllm", "made inside", True)
+
+
+def test_a_tensor_that_a_backend_lays_out_differently(device):
+    """The twin is told the strides that Dynamo saw."""
+    rope, positions = Rotary(DIM, device=device), torch.arange(1, 4, device=device)
+    x = torch.randn(3, 2, DIM, device=device)
+    expected = torch.stack([x[:, 0], rope(positions, x[:, 1])[0]], 1)
+    x = x.transpose(0, 1).contiguous().transpose(0, 1)
+    numbers, convention = [2 * DIM, DIM, 1, 3, DIM, 2 * DIM, 1, 4 * DIM], (DIM, False, False, 0, 1.0, False)
+    torch.ops.prelayer_views.apply_rope_(
+        [x], numbers, '{"q": [0, "float32", 2]}', positions, rope.inv_freq, rope.axes, *convention, None, None, 0.0, 0.0
+    )
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        ("_dynamo.symbolic_convert.InstructionTranslator", "current_tx"),
+        ("_dynamo.guards.GuardBuilder", "add_python_lambda_leaf_guard_to_root"),
+        ("utils._sympy.interp", "sympy_interp"),
+    ],
+)
+@torch.no_grad()
+def test_a_torch_that_lacks_a_name_cannot_compile_a_write(monkeypatch, owner, name):
+    rope, qk = Rotary(DIM), torch.ones(2, 3, DIM)
+    step = torch.compile(lambda positions, qk: rope.rotate_(positions, qk[1]), dynamic=True, backend="eager")
+    note_writes = compiling.note_writes
+
+    def without_it(tensors):
+        monkeypatch.delattr(operator.attrgetter(owner)(torch), name, raising=False)
+        try:
+            note_writes(tensors)
+        except RuntimeError:
+            monkeypatch.undo()  # torch itself needs it to report the error
+            raise
+
+    monkeypatch.setattr("prelayer.ops.fakes.note_writes", without_it)
+    with pytest.raises(Exception, match=f"cannot be compiled with torch .* which lacks .*{name}"):
+        step(torch.arange(3.0), qk)
+    assert (qk == 1).all()
+
+
+@torch.no_grad()
+def test_a_torch_that_ignores_our_backend_cannot_compile_a_write(monkeypatch):
+    graph_class = torch._dynamo.output_graph.OutputGraph
+    call = graph_class.call_user_compiler
+
+    def past_ours(output, module, examples):
+        with monkeypatch.context() as patch:
+            patch.setattr(compiling._Backend, "__call__", lambda self, *graph: self.backend(*graph))
+            return call(output, module, examples)
+
+    monkeypatch.setattr(graph_class, "call_user_compiler", past_ours)
+    with pytest.raises(Exception, match="lacks a backend that can be replaced"):
+        torch.compile(Rotary(DIM).rotate_, backend="aot_eager")(torch.arange(3), torch.ones(3, DIM))

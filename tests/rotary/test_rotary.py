@@ -337,11 +337,11 @@ def test_arguments_of_the_wrong_type_are_named(device):
         Rotary(8, device="gpu")
 
 
-@pytest.mark.parametrize("positions_shape", [(3,), (3, 3)])
+@pytest.mark.parametrize("positions_shape", [(1, 1, 3), (3, 3)])
 def test_a_flat_batch_of_as_many_sequences_as_tokens_turns_the_tail_of_every_head(device, positions_shape):
     rope = Rotary(16, 4, rotates_tail=True, device=device)
     positions, q = torch.randint(1, 99, positions_shape, device=device), torch.randn(3, 3, 32, device=device)
-    expected = reference(rope, positions.expand(3, 3).reshape(1, 9), q.view(9, 2, 16))
+    expected = reference(rope, positions.expand(1, 3, 3).reshape(1, 9), q.view(9, 2, 16))
     assert_rounded(rope(positions, q)[0], expected.view(q.shape))
 
 
@@ -359,11 +359,21 @@ def test_heads_as_wide_as_several_turn_one_tail_at_any_number_of_tokens(device, 
         assert_rounded(got, wanted)
 
 
-def test_wide_heads_that_nothing_tells_from_a_flat_batch_get_a_warning(device):
-    rope = Rotary(16, 4, rotates_tail=True, device=device)
-    with pytest.warns(UserWarning, match="heads of 48.*head_size=48") as caught:
-        rope.rotate_(torch.arange(2, device=device), torch.randn(2, 4, 48, device=device))
-    assert caught[0].filename == __file__
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n, heads_first", [(2, None), (2, False), (4, False), (1, False)])
+def test_wide_heads_without_k(device, n, heads_first):
+    positions, q = torch.arange(n, device=device) + 5, torch.randn(n, 4, 32, device=device)
+    tails = reference(Rotary(8, device=device), positions[None], q[..., -8:])
+    new, _ = Rotary(16, 8, rotates_tail=True, device=device)(positions, q, heads_first=heads_first)
+    assert_rounded(new, torch.cat([q[..., :-8].double(), tails], -1))
+
+
+@pytest.mark.parametrize("batch, heads_first", [(4, None), (2, False)])
+def test_wide_heads_and_a_flat_batch_are_never_confused(device, batch, heads_first):
+    """A flat batch with heads_first=False is refused at every size, or it would change meaning at one."""
+    rope, q = Rotary(16, 8, rotates_tail=True, device=device), torch.randn(batch, 4, 32, device=device)
+    with pytest.raises(ValueError, match="a row of 32 may be one head or several of 16"):
+        rope(torch.arange(4, device=device), q, heads_first=heads_first)
 
 
 def test_a_refused_slice_of_k_leaves_q_alone(device):

@@ -63,7 +63,7 @@ def require_gpu() -> None:
 def direct_addresses(name: str) -> tuple[int, int]:
     """Of an op's direct entry on the CPU and on a GPU, or 0."""
     on_gpu = 0 if CHOICE.cuda is None else CHOICE.cuda.prelayer_direct(name.encode())
-    return library.CPU.prelayer_direct(name.encode()), on_gpu
+    return library.CPU.prelayer_direct(name.encode()) or 0, on_gpu or 0
 
 
 def writer(script: bytes, stream: torch.cuda.Stream | None) -> Callable[[], None]:

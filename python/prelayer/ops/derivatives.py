@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from prelayer._torch import below_autograd, in_func_transform, may_have_tangents
-from prelayer.ops.fakes import defaults_of, with_defaults
+from prelayer.ops.schemas import arguments_of, with_defaults
 
 _LIBRARY = torch.library.Library("prelayer", "IMPL")
 
@@ -37,6 +37,11 @@ def having_tangent(arguments: Sequence[Any]) -> int | None:
 
 def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_tracing_for_onnx() -> bool:
+    """The older exporter records an op before any of its kernels runs."""
+    return torch.jit.is_tracing() and is_exporting_onnx()
 
 
 def register_functional(
@@ -63,7 +68,7 @@ def register_functional(
 
 
 def register_in_place(name: str, decomposition: Callable[..., None] | None = None) -> None:
-    op, names = getattr(torch.ops.prelayer, name).default, list(defaults_of(name))
+    op, names = getattr(torch.ops.prelayer, name).default, list(arguments_of(name))
 
     def under_autograd(keys: Any, *given: Any) -> None:
         if decomposition is not None and is_exporting_onnx():

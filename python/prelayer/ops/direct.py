@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from prelayer import _host, _torch
 from prelayer.ops import backend
+from prelayer.ops.schemas import arguments_of, written_by
 
 # A torch that lacks one of the names that they need gets the op at every call. `prelayer info` shows that.
 AVAILABLE = _host.READS_TENSORS and None not in _torch.OBSERVERS
@@ -26,8 +27,7 @@ def entry(name: str) -> Callable[[tuple[Any, ...]], bool]:
     """Runs an op on all its arguments, followed by the tensors for any results. False if it is one for the op."""
     if not AVAILABLE:
         return lambda arguments: False
-    arguments = _torch.schema_arguments(getattr(torch.ops.prelayer, name).default)
-    written = [i for i, a in enumerate(arguments) if a.is_write and not a.name.endswith("_table")]
+    written = [i for i, a in enumerate(arguments_of(name)) if a in written_by(name) and not a.endswith("_table")]
     return _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
 
 

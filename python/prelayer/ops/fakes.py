@@ -3,38 +3,24 @@
 That is not only for tracing: a single meta tensor sends a real call to the fake, which would do nothing.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prelayer._torch import pin_overlapping_inputs, schema_arguments
-from prelayer.ops import library  # noqa: F401  (defines the ops)
-
-
-@functools.cache
-def defaults_of(name: str) -> dict[str, Any]:
-    """Every argument of an op, in order."""
-    return {a.name: a.default_value for a in schema_arguments(getattr(torch.ops.prelayer, name).default)}
-
-
-def with_defaults(name: str, given: Sequence[Any]) -> tuple[Any, ...]:
-    """The dispatcher leaves out trailing arguments that have their defaults."""
-    return *given, *tuple(defaults_of(name).values())[len(given) :]
+from prelayer.ops.compiling import note_writes
+from prelayer.ops.schemas import arguments_of, written_by
 
 
 def register_fake(name: str, fake: Callable[..., Any]) -> None:
     """`fake` gets every argument of the op's schema by name, so it need name only those that it reads."""
-    defaults = defaults_of(name)
-    written = [a.name for a in schema_arguments(getattr(torch.ops.prelayer, name).default) if a.is_write]
 
     @torch.library.register_fake(f"prelayer::{name}")
     def _(*args: Any, **kwargs: Any) -> Any:
-        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        if tensors := [given[each] for each in written if given[each] is not None]:
-            pin_overlapping_inputs(tensors)
+        given = arguments_of(name, args, kwargs)
+        if tensors := [given[each] for each in written_by(name) if given[each] is not None]:
+            note_writes(tensors)
         return fake(**given)
 
 

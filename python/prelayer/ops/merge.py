@@ -26,7 +26,7 @@ def merge_embeds(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     for name, value in (("embeds", embeds), ("rows", rows), ("index", index)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
-    merged: Tensor = _op(embeds, rows, index)
+    merged: Tensor = (_copied if derivatives.is_tracing_for_onnx() else _op)(embeds, rows, index)
     return merged
 
 
@@ -74,6 +74,10 @@ def _decomposed(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     _check(embeds, rows, index)
     if index.is_cpu and not derivatives.is_exporting_onnx():  # only to raise for a bad index
         _op(index.new_empty(embeds.size(0), 0), index.new_empty(index.size(0), 0), index)
+    return _copied(embeds, rows, index)
+
+
+def _copied(embeds: Tensor, rows: Tensor, index: Tensor) -> Tensor:
     return pad(embeds, (0, 0, 0, 1)).index_copy(0, _targets(index, embeds.size(0)), rows)[:-1]
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from prelayer.ops import decompositions, derivatives, direct
-from prelayer.ops.fakes import defaults_of
 from prelayer.ops.rotary_fakes import check
+from prelayer.ops.schemas import arguments_of
 from prelayer.ops.sharding import is_distributed, rotate_shards
 
 _op, _backward_op = torch.ops.prelayer.apply_rope.default, torch.ops.prelayer.apply_rope_backward.default
@@ -24,10 +24,10 @@ def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tu
     arguments = positions, q, k, *rest
     if is_distributed(q) or is_distributed(k):
         return rotate_shards(apply_rope, *arguments)
-    if q.dtype == torch.float64 and torch.is_inference_mode_enabled():  # where the op cannot choose it
-        new = _decomposed["apply_rope"](*arguments)
-    elif direct.is_watched() or not _suits_kernel(q, k):
-        new = _op(*arguments)
+    if direct.is_watched() or not _suits_kernel(q, k):
+        # The op chooses its decomposition itself, except in these two cases.
+        is_double = q.dtype == torch.float64 and torch.is_inference_mode_enabled()
+        new = (_decomposed["apply_rope"] if is_double or derivatives.is_tracing_for_onnx() else _op)(*arguments)
     elif derivatives.needing_gradient(arguments) is None:
         new = _launch(*arguments)
     else:
@@ -75,14 +75,14 @@ class _Rotation(torch.autograd.Function):
         return *(None if x is None else grad for x, grad in zip(normed, grads, strict=True)), None, None
 
 
-def _checked(name: str, names: list[str], *arguments: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        check(**dict(zip(names, arguments, strict=True)))
+def _checked(name: str, *arguments: Any) -> Any:
+    if not (torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()):
+        check(**arguments_of(name, arguments))
     return getattr(decompositions, name)(*arguments)
 
 
 _decomposed = {
-    name: functools.partial(_checked, name, list(defaults_of(name)))
+    name: functools.partial(_checked, name)
     for name in ("apply_rope", "apply_rope_backward", "apply_rope_", "apply_rope_qkv_")
 }
 for _name, _decomposition in _decomposed.items():

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show, whole
+from prelayer.config.reader import read_config
 from prelayer.ops import backend
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
-from prelayer.positions.find import find_media
+from prelayer.positions.find import find_media, find_placeholders
 from prelayer.positions.inputs.arrays import token_table
 from prelayer.positions.inputs.packing import find_prompts
 from prelayer.positions.inputs.processor import GRID_KEYS
@@ -46,7 +47,8 @@ def build_layout(config: Any, input_ids: Any, **processor_outputs: Any) -> Layou
         )
     prompts = prompts or [(0, 0, [])]
     model, (items,) = _read(config, ids, prompts, processor_outputs, strict=True)
-    return Layout._built(*_placer(model), prompts[0][1], items)
+    layout = Layout._built(*_placer(model), prompts[0][1], items)
+    return layout._with_media(find_placeholders(read_config(config), ids, prompts[0])) if model is None else layout
 
 
 def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> Layout:
@@ -60,7 +62,7 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
             raise TypeError(f"media must be a list of Media, got {show(media)}")
         media = list(media)
     model = rule_of(config, bool(media), plain=True)
-    items = []
+    items, unplaced = [], []
     for number, given in enumerate(media):
         if not isinstance(given, Media):
             raise TypeError(f"media[{number}] must be a Media, got {show(given)}")
@@ -73,8 +75,11 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
         if model is not None:
             items.append(measured(model, kind, number, offset, grid, seconds))
             _check_fit(model, items[-1], num_tokens, num_rows)
-        elif num_rows is not None:
-            bounded(f"num_rows of {kind} {number}, at offset {offset},", num_rows, 1, num_tokens - offset)
+        else:  # without num_rows, only its first token is known
+            name = f"num_rows of {kind} {number}, at offset {offset},"
+            unplaced.append(
+                (offset, offset + bounded(name, 1 if num_rows is None else num_rows, 1, num_tokens - offset))
+            )
     if len(items) > 1:
         items.sort(key=lambda item: item.offset)
         for first, second in itertools.pairwise(items):
@@ -83,8 +88,13 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
                     f"{first.kind} {first.number} needs {first.length} tokens at offset {first.offset}, but "
                     f"{second.kind} {second.number} starts {second.offset - first.offset} later, at {second.offset}"
                 )
-    rule, scale = _placer(model)
-    return Layout._built(rule, scale, num_tokens, items)
+    layout = Layout._built(*_placer(model), num_tokens, items)
+    for (offset, stop), (following, _) in itertools.pairwise(unplaced := sorted(unplaced)):
+        if stop > following:
+            raise ValueError(
+                f"the media at offset {offset} has {stop - offset} tokens, but another starts at {following}"
+            )
+    return layout._with_media(tuple(unplaced)) if unplaced else layout
 
 
 def position_ids(

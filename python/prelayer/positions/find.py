@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from prelayer import _host
+from prelayer.models.language import Fields, model_type_of
 from prelayer.positions.inputs.matching import UnclearGridsError, drop_masked, drop_spare
-from prelayer.positions.inputs.processor import Source
+from prelayer.positions.inputs.processor import TOKEN_KINDS, Source
 from prelayer.positions.inputs.rollouts import Rollouts
-from prelayer.positions.items import Item, Prompt
+from prelayer.positions.items import Item, Prompt, Ranges
 from prelayer.positions.rules.base import Rule
 
 _ADVICE = (
@@ -41,6 +43,15 @@ def find_media(
     except (TypeError, ValueError):
         raise refusal from None
     raise type(refusal)(f"{refusal}. {advice}")
+
+
+def find_placeholders(config: Fields, ids: Tensor, prompt: Prompt) -> Ranges:
+    """The media tokens of a model with 1-D positions, by the ids that its config names."""
+    if model_type_of(config) == "mllama":
+        return ()  # features reach such a model through attention, and its placeholder is looked up
+    named = (config.get(f"{kind}_token_{end}") for kind in TOKEN_KINDS.values() for end in ("id", "index"))
+    runs = _host.find_runs(ids.data_ptr(), prompt[2], [token for token in named if type(token) is int])
+    return tuple((offset, offset + length) for _, offset, length in runs)
 
 
 def _read_rollouts(model: Rule, ids: Tensor, prompts: list[Prompt], outputs: Mapping[str, Any]) -> list[list[Item]]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 Pieces = list[tuple[int, int]]  # (start, stop) of a prompt's stretches of tokens in the flattened batch
+Ranges = tuple[tuple[int, int], ...]  # (start, stop) of the tokens in a prompt that take features, ascending
 Prompt = tuple[int, int, Pieces]  # row, number of tokens, pieces
 
 

@@ -12,8 +12,8 @@ from prelayer import _host
 from prelayer._checks import INT32_MAX, MAX_DIMS, bounded, show
 from prelayer.positions.inputs.arrays import checked_mask
 from prelayer.positions.inputs.positions import checked_delta, checked_positions
-from prelayer.positions.items import Item, Scale
-from prelayer.positions.pickles import checked_recipe, checked_spans, refuse
+from prelayer.positions.items import Item, Ranges, Scale
+from prelayer.positions.pickles import checked_media, checked_recipe, checked_spans, refuse
 from prelayer.positions.rules import RULES
 from prelayer.positions.rules.base import Rule
 from prelayer.positions.spans import Spans, compress, expand, extents, from_word
@@ -31,11 +31,12 @@ class Layout:
     any layout with the same values. Make one with `build_layout`, `place_media`, `text` or `from_dense`.
     """
 
-    __slots__ = ("_recipe", "_spans", "delta", "num_dims", "num_tokens")
+    __slots__ = ("_recipe", "_spans", "delta", "media", "num_dims", "num_tokens")
 
     num_dims: int
     num_tokens: int
     delta: int | float  # a generated token at index n is at n + delta
+    media: Ranges  # (start, stop) of the tokens that take features. It plays no part in equality
     _spans: Spans
     _recipe: Recipe | None  # how to build it again, where `after_text` cannot tell from the spans
 
@@ -43,19 +44,27 @@ class Layout:
         raise TypeError("make a Layout with build_layout, place_media, Layout.text or Layout.from_dense")
 
     @classmethod
-    def _of(cls, num_dims: int, num_tokens: int, spans: Spans, recipe: Recipe | None = None) -> Layout:
+    def _of(
+        cls, num_dims: int, num_tokens: int, spans: Spans, media: Ranges = (), recipe: Recipe | None = None
+    ) -> Layout:
         layout = object.__new__(cls)
         _set_num_dims(layout, num_dims)
         _set_num_tokens(layout, num_tokens)
         _set_delta(layout, from_word(spans.delta, True) if spans.fractional else spans.delta)
         _set_spans(layout, spans)
+        _set_media(layout, media)
         _set_recipe(layout, recipe)
         return layout
 
     @classmethod
     def _built(cls, rule: type[Rule], scale: Scale, num_tokens: int, items: list[Item]) -> Layout:
         recipe = None if rule.shifts else (scale, tuple(items))
-        return cls._of(scale.num_dims, num_tokens, rule.lay_out(scale, num_tokens, items), recipe)
+        return cls._of(
+            scale.num_dims, num_tokens, rule.lay_out(scale, num_tokens, items), rule.placeholders(items), recipe
+        )
+
+    def _with_media(self, media: Ranges) -> Layout:
+        return Layout._of(self.num_dims, self.num_tokens, self._spans, media, self._recipe)
 
     @classmethod
     def text(cls, num_tokens: int, num_dims: int = 3) -> Layout:
@@ -100,13 +109,16 @@ class Layout:
             scale, items = self._recipe
             moved = [item._replace(offset=item.offset + count) for item in items]
             return Layout._built(RULES[scale.name], scale, self.num_tokens + count, moved)
+        media = tuple([(first + count, last + count) for first, last in self.media])
         if spans.fractional:  # each sum is rounded by itself, so the spans may fall differently
             text = torch.arange(count, dtype=self.dtype, device="cpu").expand(self.num_dims, count)
             dense = checked_positions(torch.cat([text, self.dense(0, stop) + count], dim=1))
-            return Layout._of(self.num_dims, self.num_tokens + count, compress(dense, self.delta))
+            return Layout._of(self.num_dims, self.num_tokens + count, compress(dense, self.delta), media)
         if spans.end < stop and (last := stop - 1 + spans.delta + count) > INT32_MAX:
             raise ValueError(f"num_tokens is {count}, so position {last} would overflow int32")
-        return Layout._of(self.num_dims, self.num_tokens + count, Spans(*_host.shift(spans, self.num_dims, count)))
+        return Layout._of(
+            self.num_dims, self.num_tokens + count, Spans(*_host.shift(spans, self.num_dims, count)), media
+        )
 
     def select(self, keep: Any) -> Layout:
         """Only the prompt tokens whose entry of `keep` is true, as when a video is pruned.
@@ -121,14 +133,17 @@ class Layout:
             return self
         dense = torch.cat([self.dense()[:, mask], self.dense(self.num_tokens, self.num_placed)], dim=1)
         delta = checked_delta(self.delta + self.num_tokens - count, dense.is_floating_point())
-        return Layout._of(self.num_dims, count, compress(dense, delta))
+        before = torch.cat([mask.new_zeros(1), mask]).cumsum(0)  # how many are kept, up to each token
+        edges = before[torch.tensor(self.media, dtype=torch.int64, device="cpu").view(-1, 2)].tolist()
+        media = tuple((start, stop) for start, stop in edges if start < stop)
+        return Layout._of(self.num_dims, count, compress(dense, delta), media)
 
     def truncated(self) -> Layout:
         """Fractional positions cut to whole ones."""
         if not self._spans.fractional:
             return self
         spans = _host.truncate(self._spans, self.num_dims, self.num_placed, math.floor(self.delta))
-        return Layout._of(self.num_dims, self.num_tokens, Spans(*spans))
+        return Layout._of(self.num_dims, self.num_tokens, Spans(*spans), self.media)
 
     @property
     def num_placed(self) -> int:
@@ -180,13 +195,13 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.num_dims, self.num_tokens, self.delta, tuple(self._spans)
         if self._recipe is None:
-            return _unpickle, (1, *fields)
+            return _unpickle, (3, self.media, *fields) if self.media else (1, *fields)
         scale, items = self._recipe
         return _unpickle, (2, *fields, tuple(scale), tuple(map(tuple, items)))
 
 
 # The slots' own setters pass by __setattr__, at half the cost of object's.
-_set_recipe, _set_spans, _set_delta, _set_num_dims, _set_num_tokens = (
+_set_recipe, _set_spans, _set_delta, _set_media, _set_num_dims, _set_num_tokens = (
     vars(Layout)[name].__set__ for name in Layout.__slots__
 )
 
@@ -194,12 +209,15 @@ _set_recipe, _set_spans, _set_delta, _set_num_dims, _set_num_tokens = (
 def _unpickle(version: int, *fields: Any) -> Layout:
     """Stored pickles name this function: it keeps its name, its module and every version it has read.
 
-    Format 2 is format 1 followed by a recipe.
+    Format 2 is format 1 followed by a recipe, and format 3 is format 1 behind `media`.
     """
-    if version not in (1, 2):
+    if version not in (1, 2, 3):
         raise ValueError(f"this Layout was pickled in format {show(version)}, which needs a newer prelayer")
-    if len(fields) != (4 if version == 1 else 6):
+    if len(fields) != {1: 4, 2: 6, 3: 5}[version]:
         refuse(f"it has {len(fields)} fields in format {version}")
+    if version == 3:
+        plain = _unpickle(1, *fields[1:])
+        return plain._with_media(checked_media(fields[0], plain.num_tokens))
     num_dims, num_tokens = fields[:2]
     spans = checked_spans(*fields[:4])
     if version == 1:

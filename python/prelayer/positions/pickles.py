@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, INT32_MIN, MAX_DIMS, show
-from prelayer.positions.items import Item, Scale
+from prelayer.positions.items import Item, Ranges, Scale
 from prelayer.positions.rules import RULES
 from prelayer.positions.spans import Spans, from_word
 
@@ -35,6 +35,15 @@ def checked_spans(num_dims: Any, num_tokens: Any, delta: Any, encoded: Any) -> S
     if not _host.is_in_range(spans, num_dims, num_tokens):
         refuse("it has positions outside the range of int32")
     return spans
+
+
+def checked_media(media: Any, num_tokens: int) -> Ranges:
+    if type(media) is not tuple or not all(_has_types(each, int, int) for each in media):
+        refuse(f"its media are {show(media)}")
+    edges = [0, *(edge for each in media for edge in each), num_tokens]
+    if edges != sorted(edges):
+        refuse(f"its media, {show(media)}, and its {num_tokens} tokens do not fit")
+    return media
 
 
 def checked_recipe(rule: Any, items: Any, num_dims: int, num_tokens: int) -> tuple[Scale, list[Item]]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from prelayer._checks import bounded, show
+from prelayer.ops.sharding import is_distributed
 
 
 def refuse_gradients(**tensors: Any) -> None:
@@ -21,6 +22,10 @@ def refuse_gradients(**tensors: Any) -> None:
 def name_wrong_type(**arguments: Any) -> None:
     """Names an argument that torch could not convert, which it reports as a RuntimeError."""
     for name, value in arguments.items():
+        if name in ("q", "k", "qkv") and is_distributed(value):
+            raise TypeError(
+                f"{name} is a DTensor, but an in-place call takes a rank's own shard: use to_local()"
+            ) from None
         if name in ("eps", "norm_offset"):
             if not isinstance(value, numbers.Real):
                 raise TypeError(f"{name} must be a number, got {show(value)}") from None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import bounded, show
+from prelayer._torch import is_fake, real_tensors
 from prelayer.config.reader import read_config
 from prelayer.config.schema import EngineConfig
 from prelayer.models.doubts import doubts
@@ -73,13 +74,14 @@ class Rotary(nn.Module):
         )
         if max_model_len is not None:
             max_model_len = bounded("max_model_len", max_model_len, 1, MAX_LENGTH)
-        frequencies, self.scale = scaled_frequencies(spec, max_model_len)
+        with real_tensors():
+            frequencies, self.scale = scaled_frequencies(spec, max_model_len)
+            self._values = {"inv_freq": (frequencies.tolist(), torch.float32), "axes": (spec.axes(), torch.int32)}
         if unread := unread_fields(rope_scaling or {}):
             warnings.warn(f"rope_scaling has {show(unread)}, which its rope_type does not read", stacklevel=2)
         self.head_size, self.rotary_dim, self.num_dims = int(head_size), int(rotary_dim), spec.num_dims
         self.pairing, self.rotates_tail = pairing, rotates_tail
         self._adjacent = PAIRINGS[pairing]
-        self._values = {"inv_freq": (frequencies.tolist(), torch.float32), "axes": (spec.axes(), torch.int32)}
         device = _checked_device(device)
         for name in self._values:
             self._make_buffer(name, device)
@@ -164,7 +166,7 @@ class Rotary(nn.Module):
             else:
                 _apply_rope_(positions, q, k, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
-            name_wrong_type(q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
+            name_wrong_type(q=q, q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
             raise
 
     def rotate_qkv_(
@@ -188,6 +190,7 @@ class Rotary(nn.Module):
             _apply_rope_qkv_(positions, qkv, num_heads, num_kv_heads, *layout, q_norm, k_norm, eps, norm_offset)
         except RuntimeError:
             name_wrong_type(
+                qkv=qkv,
                 q_norm=q_norm,
                 k_norm=k_norm,
                 eps=eps,
@@ -252,7 +255,10 @@ class Rotary(nn.Module):
                 width = x.size(-1)
             offset = width - self.rotary_dim
         buffers = self._buffers  # attribute access on a module costs a microsecond each
-        return buffers["inv_freq"], buffers["axes"], width, *self._adjacent, offset, self.scale, heads_first
+        frequencies, axes = buffers["inv_freq"], buffers["axes"]
+        if axes.is_meta and not x.is_meta:
+            frequencies, axes = self._materialized(x.device)
+        return frequencies, axes, width, *self._adjacent, offset, self.scale, heads_first
 
     def _narrowed_to(
         self, k: Tensor, positions: Tensor, q: Tensor, layout: tuple[Any, ...]
@@ -294,19 +300,48 @@ class Rotary(nn.Module):
         with torch.inference_mode(False):  # the backward pass saves it
             self.register_buffer(name, torch.tensor(values, dtype=dtype, device=device), persistent=False)
 
+    def _move(self, device: torch.device) -> None:
+        """`_values` keeps what the buffers hold, as they may have been assigned or written, for when they are meta."""
+        for name, (_, dtype) in self._values.items():
+            if not ((buffer := getattr(self, name)).is_meta or is_fake(buffer)):
+                with real_tensors():
+                    self._values = {**self._values, name: (buffer.tolist(), dtype)}
+            self._make_buffer(name, device)
+
+    def _materialized(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`load_state_dict(assign=True)` leaves on the meta device what no state dict holds."""
+        if not torch.compiler.is_compiling():
+            self._move(device)
+            return self.inv_freq, self.axes
+        (frequencies, _), (axes, _) = self._values.values()  # constants of the graph, which may not outlive it
+        given = torch.tensor(frequencies, dtype=torch.float32) if self.inv_freq.is_meta else self.inv_freq
+        return given.to(device), torch.tensor(axes, dtype=torch.int32, device=device)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        """transformers' from_pretrained builds a model on the meta device, then gives its buffers empty memory."""
-        if name in ("inv_freq", "axes") and getattr(self, name).is_meta and type(value) is Tensor:
-            self._make_buffer(name, value.device)
+        if name == "axes" and self.axes.is_meta and type(value) is Tensor:
+            # transformers' from_pretrained builds a model on the meta device, then gives each buffer empty memory.
+            for each in self._values:
+                self._make_buffer(each, value.device)
         else:
-            super().__setattr__(name, value)
+            super().__setattr__(name, self._checked_frequencies(value) if name == "inv_freq" else value)
+
+    def _checked_frequencies(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter) or not value.is_floating_point():
+            raise TypeError(f"inv_freq must be a float tensor, and no Parameter, got {show(value)}")
+        if value.shape != self.inv_freq.shape:
+            raise ValueError(f"inv_freq must have shape {list(self.inv_freq.shape)}, got {list(value.shape)}")
+        if value.is_meta and value is not self.inv_freq:
+            raise ValueError("inv_freq cannot be set to a meta tensor, which has no values: assign a real one")
+        return value.float() if self.axes.is_meta else value.to(self.axes.device, torch.float32)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
         """Follows a move, to_empty included, and ignores a cast: bfloat16 frequencies would ruin every angle."""
-        moved = fn(self.axes)
+        try:
+            moved = fn(self.axes)
+        except NotImplementedError:  # a move from the meta device, for which we do have the values
+            moved = fn(torch.empty_like(self.axes, device="cpu"))
         if moved is not self.axes:
-            for name in self._values:
-                self._make_buffer(name, moved.device)
+            self._move(moved.device)
         return self
 
 

@@ -1,11 +1,22 @@
 """Tells from their shapes how positions, q and k line up."""
 
-import warnings
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from prelayer._checks import show
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal. A size that a compiler may not look at is a count of tokens or of sequences, so
+    it is taken to equal another such size, and no constant. The op checks that when it runs.
+    """
+    if not is_compiling():
+        return bool(a == b)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, has_static_value
+
+    return guard_or_false(a == b) or (guard_or_true(a == b) and not has_static_value(a) and not has_static_value(b))
 
 
 def line_up(
@@ -22,11 +33,11 @@ def line_up(
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {show(value)}")
     rank = positions.dim()
-    if q.dim() == 4 or (q.dim() == 3 and not heads_first and _is_flat_batch(positions, q, k, head_size, any_width)):
+    if q.dim() == 4 or (q.dim() == 3 and _is_flat_batch(positions, q, k, heads_first, num_dims, head_size, any_width)):
         if rank == 1:
             positions = positions[None, None]
         elif rank == 2:  # [batch, n] as in transformers, unless only [dims, n] fits
-            only_dims_fit = num_dims > 1 and q.size(0) == 1 and positions.size(0) == num_dims
+            only_dims_fit = num_dims > 1 and same(q.size(0), 1) and same(positions.size(0), num_dims)
             positions = positions[:, None] if only_dims_fit else positions[None]
         if heads_first is None and q.dim() == 4 and rank:
             heads_first = _has_heads_first(positions.size(-1), q, k)
@@ -35,34 +46,48 @@ def line_up(
     return positions, bool(heads_first)
 
 
-def _is_flat_batch(positions: Tensor, q: Tensor, k: Tensor | None, head_size: int, any_width: bool) -> bool:
+def _is_flat_batch(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    heads_first: bool | None,
+    num_dims: int,
+    head_size: int,
+    any_width: bool,
+) -> bool:
     """[batch, n, heads * head_dim], and not [n, heads, head_dim]."""
-    if positions.dim() not in (1, 2):
-        return True
-    is_one_head = q.size(2) == head_size or (any_width and q.size(2) % head_size != 0)
-    if is_one_head and positions.size(-1) == q.size(0):
+    if heads_first or positions.dim() not in (1, 2):
+        return not heads_first
+    n, is_one_head = positions.size(-1), q.size(2) == head_size or (any_width and q.size(2) % head_size != 0)
+    if is_one_head and same(n, q.size(0)):
         return False
-    if any_width and not is_one_head and positions.size(-1) == q.size(0):  # its rows may be wide heads
-        if k is not None and (k.dim() == 2 or (k.dim() == 3 and k.size(1) != q.size(1))):
+    if (
+        any_width
+        and not is_one_head
+        and (positions.dim() == 1 or any(same(positions.size(0), dims) for dims in (1, num_dims)))
+    ):
+        # Its rows may be heads that are as wide as several.
+        k_has_heads = k is not None and (k.dim() == 2 or (k.dim() == 3 and not same(k.size(1), q.size(1))))
+        if k_has_heads or (heads_first is not None and same(n, q.size(0))):
             return False
-        if q.size(1) != q.size(0) and not is_compiling():
-            warnings.warn(
-                f"q has heads of {q.size(2)}, a multiple of head_size {head_size}. With as many tokens as heads, it "
-                f"would be read as [batch, n, heads * {head_size}]: make the Rotary with head_size={q.size(2)}",
-                stacklevel=5,
+        if same(n, q.size(1)) and (heads_first is not None or same(n, q.size(0))):
+            raise ValueError(
+                f"q has shape {list(q.shape)}, but with rotates_tail a row of {q.size(2)} may be one head or several of "
+                f"{head_size}: pass heads_first=False for [n, heads, head_dim], or positions as [dims, batch, n] for "
+                "[batch, n, heads * head_dim]"
             )
-    return positions.size(-1) == q.size(1) and (positions.dim() == 2 or any_width or not is_one_head)
+    return same(n, q.size(1)) and (positions.dim() == 2 or any_width or not is_one_head)
 
 
 def _has_heads_first(num_tokens: int, q: Tensor, k: Tensor | None) -> bool:
     tensors = [q] if k is None or k.dim() != 4 else [q, k]
     for x in tensors:
-        if x.size(1) != num_tokens:
+        if not same(x.size(1), num_tokens):
             return True
     for x in tensors:
-        if x.size(2) != num_tokens:
+        if not same(x.size(2), num_tokens):
             return False
-    if num_tokens > 1:
+    if not (same(num_tokens, 1) or same(num_tokens, 0)):
         raise ValueError(
             f"q has shape {list(q.shape)}, with as many heads as tokens: pass heads_first=True for "
             "[batch, heads, n, head_dim], or False for [batch, n, heads, head_dim]"

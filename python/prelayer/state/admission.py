@@ -10,7 +10,7 @@ from prelayer import _host
 from prelayer._torch import current_stream_handle
 from prelayer.ops import backend
 from prelayer.ops.tables import MAX_LAUNCH_BYTES, WRITE
-from prelayer.state.place import Place
+from prelayer.state.place import Place, refuse_fake_mode
 
 # One launch carries a request: two span lists of this size in all, and their entries.
 _MAX_INLINE_BYTES = MAX_LAUNCH_BYTES - 160
@@ -22,6 +22,7 @@ class Admission:
     __slots__ = ("_changes", "_device", "_room", "_script", "_stream")
 
     def __init__(self, place: Place) -> None:
+        refuse_fake_mode()
         if place.stream is not None and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("requests cannot be added or removed while a CUDA graph is being captured")
         self._device = place.device

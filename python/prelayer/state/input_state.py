@@ -10,13 +10,15 @@ from torch.compiler import is_compiling
 
 from prelayer._checks import MAX_DIMS, bounded, show
 from prelayer._host import geometry
-from prelayer._torch import mark_lasting, outside_graphs
+from prelayer._torch import holds, is_exporting, is_fake, mark_lasting, outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.ops.faults import raise_from_op
+from prelayer.ops.tables import ROW_SPAN
+from prelayer.positions.items import Ranges
 from prelayer.positions.layout import Layout
 from prelayer.state.admission import Admission
-from prelayer.state.place import Place
-from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of
+from prelayer.state.place import NEEDS_MEMORY, Place
+from prelayer.state.rows import checked_dtype, placed_rows, resident, span_of, uncovered
 from prelayer.state.tables import MAX_SIZE, HoldsAddresses, PositionTable, RowTable
 
 _prepare_inputs = fastest("prepare_inputs")
@@ -38,6 +40,8 @@ class InputState(HoldsAddresses):
         vocab_range: (start, stop) of the ids that this rank's shard of the weight holds. Other ids give zeros.
         write_rows: False gives zeros under row spans, for all ranks but one of a sharded vocabulary.
         stream: The CUDA stream on which steps run. By default, the current one.
+        check_media: A step that reads a media token of a layout, and finds no row for it, is a `BatchError`. False
+            gives such a token its id's row, for engines that merge features themselves.
     """
 
     def __init__(
@@ -51,12 +55,14 @@ class InputState(HoldsAddresses):
         vocab_range: tuple[int, int] | None = None,
         write_rows: bool = True,
         stream: torch.cuda.Stream | None = None,
+        check_media: bool = True,
     ) -> None:
         _check_weight(embedding_weight)
         if position_dtype not in (torch.int64, torch.int32, torch.float32):
             raise TypeError(f"position_dtype must be int64, int32 or float32, got {show(position_dtype)}")
-        if not isinstance(write_rows, bool):
-            raise TypeError(f"write_rows must be True or False, got {show(write_rows)}")
+        for name, flag in (("write_rows", write_rows), ("check_media", check_media)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {show(flag)}")
         self.embedding_weight = embedding_weight
         self.max_num_reqs = bounded("max_num_reqs", max_num_reqs, 1, MAX_SIZE)
         self.max_num_tokens = bounded("max_num_tokens", max_num_tokens, 1, MAX_SIZE)
@@ -64,7 +70,7 @@ class InputState(HoldsAddresses):
         self.embed_scale = checked_scale(embed_scale, embedding_weight.dtype)
         self.position_dtype = position_dtype
         self.vocab_range = _checked_range(vocab_range, len(embedding_weight))
-        self.write_rows = write_rows
+        self.write_rows, self.check_media = write_rows, check_media
         self.hidden_size, self.dtype = embedding_weight.size(1), embedding_weight.dtype
 
         self._place = place = Place(embedding_weight.device, stream)
@@ -102,7 +108,7 @@ class InputState(HoldsAddresses):
             self._layouts.clear(admission, slot)
         else:
             self._layouts.set(admission, slot, layout)
-        self._stage_rows(admission, slot, rows, copy)
+        self._stage_rows(admission, slot, rows, copy, () if layout is None else layout.media)
         admission.commit()
 
     @outside_graphs
@@ -110,7 +116,7 @@ class InputState(HoldsAddresses):
         """Replaces all the rows of `slot`, and keeps its layout. An empty list frees them."""
         slot = self._rows.checked_slot("slot", slot)
         admission = Admission(self._place)
-        self._stage_rows(admission, slot, rows, copy)
+        self._stage_rows(admission, slot, rows, copy, self._layouts.media(slot))
         admission.commit()
 
     def remove_request(self, slot: int) -> None:
@@ -140,34 +146,32 @@ class InputState(HoldsAddresses):
         """
         embeds, positions = (self.embeds, self.positions) if out is None else self._checked_out(out)
         weight = self.embedding_weight
+        if not isinstance(input_ids, Tensor):
+            raise TypeError(f"input_ids must be a tensor, got {show(input_ids)}")
+        n = input_ids.numel()
+        if not holds(n <= self.max_num_tokens):
+            raise ValueError(f"input_ids has {n} tokens, but max_num_tokens is {self.max_num_tokens}")
+        start, stop = self.vocab_range or (0, -1)
+        inputs = (
+            self.row_table,
+            self.position_table,
+            weight,
+            input_ids,
+            idx_mapping,
+            query_start_loc,
+            num_computed_tokens,
+        )
+        options = self.embed_scale or 1.0, start, stop, self.write_rows, per_token
+        if (compiling := is_compiling()) and is_exporting():
+            new = torch.ops.prelayer.new_inputs(*inputs, self.num_dims, self.position_dtype, *options)
+            return (new[0], new[1]) if out is None else (embeds[:n].copy_(new[0]), positions[:, :n].copy_(new[1]))
         if weight.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "embedding_weight needs gradients, but InputState is for inference: call prepare under "
                 "torch.no_grad() or torch.inference_mode()"
             )
-        if not isinstance(input_ids, Tensor):
-            raise TypeError(f"input_ids must be a tensor, got {show(input_ids)}")
-        n = input_ids.numel()
-        if n > self.max_num_tokens:
-            raise ValueError(f"input_ids has {n} tokens, but max_num_tokens is {self.max_num_tokens}")
-        start, stop = self.vocab_range or (0, -1)
         try:
-            _prepare_inputs(
-                embeds,
-                positions,
-                self.row_table,
-                self.position_table,
-                weight,
-                input_ids,
-                idx_mapping,
-                query_start_loc,
-                num_computed_tokens,
-                self.embed_scale or 1.0,
-                start,
-                stop,
-                self.write_rows,
-                per_token,
-            )
+            _prepare_inputs(embeds, positions, *inputs, *options)
         except RuntimeError as error:
             raise_from_op(
                 error,
@@ -176,7 +180,7 @@ class InputState(HoldsAddresses):
                 query_start_loc=query_start_loc,
                 num_computed_tokens=num_computed_tokens,
             )
-        if out is not None or is_compiling():
+        if out is not None or compiling:
             return embeds[:n], positions[:, :n]
         # Whatever a caller does to a view, such as reshaping it or giving it gradients, must not reach a later step.
         views, shape = self._views.get(n) or ((embeds, positions), None)
@@ -192,14 +196,16 @@ class InputState(HoldsAddresses):
         self._layouts.check()
         self._rows.check()
 
-    def _stage_rows(self, admission: Admission, slot: int, rows: Any, copy: bool) -> None:
-        spans, owners = [], []
-        for offset, tensor, name in placed_rows(rows, self.hidden_size):
+    def _stage_rows(self, admission: Admission, slot: int, rows: Any, copy: bool, media: Ranges) -> None:
+        spans, owners, placed = [], [], placed_rows(rows, self.hidden_size)
+        for offset, tensor, name in placed:
             # A view that `prepare` returned would be overwritten by the step that reads it.
             private = copy or tensor.untyped_storage() is self.embeds.untyped_storage()
             owners.append(resident(admission, name, tensor, self.device, self.dtype, private))
             spans.append(span_of(owners[-1], offset))
-        self._rows.set(admission, slot, b"".join(spans), owners)
+        if gaps := uncovered(media, placed) if media and self.check_media else []:
+            spans = sorted(spans + [ROW_SPAN.pack(*gap, 0, 0) for gap in gaps], key=ROW_SPAN.unpack_from)
+        self._rows.set(admission, slot, b"".join(spans), owners, bool(gaps))
 
     def _checked_out(self, out: Any) -> tuple[Tensor, Tensor]:
         """What a GPU kernel could only report afterwards. The op checks the rest."""
@@ -223,6 +229,8 @@ class InputState(HoldsAddresses):
 def _check_weight(weight: Any) -> None:
     if not isinstance(weight, Tensor) or weight.layout != torch.strided:
         raise TypeError(f"embedding_weight must be a dense tensor, got {show(weight)}")
+    if weight.is_meta or is_fake(weight):
+        raise ValueError(f"embedding_weight is a {'meta' if weight.is_meta else 'fake'} tensor, but {NEEDS_MEMORY}")
     checked_dtype("the dtype of embedding_weight", weight.dtype)
     if weight.dim() != 2 or weight.size(1) == 0:
         raise ValueError(f"embedding_weight must have shape [vocabulary, hidden], got {list(weight.shape)}")

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import show
-from prelayer._torch import mark_lasting
+from prelayer._torch import in_fake_mode, mark_lasting
 from prelayer.ops import backend
+
+NEEDS_MEMORY = "a state holds addresses of real memory: make it once the model has its weights"
+
+
+def refuse_fake_mode() -> None:
+    if in_fake_mode():
+        raise RuntimeError(f"FakeTensorMode is active, but {NEEDS_MEMORY}")
 
 
 class Place:
@@ -20,6 +27,7 @@ class Place:
             raise ValueError(f"device must name a CPU or CUDA device, got {show(device)}") from error
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"device must be a CPU or CUDA device, got '{device}'")
+        refuse_fake_mode()
         backend.require_wanted()
         self.device = torch.device("cpu")
         if device.type == "cuda":

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from prelayer import _host
 from prelayer._checks import INT32_MAX, bounded, show
-from prelayer._torch import is_of_parameter
+from prelayer._torch import is_fake, is_of_parameter
 from prelayer.ops.tables import ROW_SPAN
+from prelayer.positions.items import Ranges
 from prelayer.state.admission import Admission
 
 ROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,6 +28,8 @@ def check_rows(name: str, rows: Any, hidden_size: int) -> None:
         raise TypeError(f"{name} must be a tensor, got {show(rows)}")
     if not rows.is_floating_point():
         raise TypeError(f"{name} must have a float dtype, got {rows.dtype}")
+    if is_fake(rows):
+        raise TypeError(f"{name} must have real memory, got a fake tensor")
     if rows.layout != torch.strided or rows.is_nested or not (rows.is_cpu or rows.is_cuda):
         raise TypeError(f"{name} must be a dense CPU or CUDA tensor, got {rows.layout} on device '{rows.device}'")
     if len(shape := rows.shape) != 2 or shape[1] != hidden_size:
@@ -75,6 +78,20 @@ def resident(
 
 def span_of(rows: Tensor, offset: int) -> bytes:
     return ROW_SPAN.pack(offset, offset + rows.shape[0], rows.data_ptr(), rows.stride()[0] * rows.itemsize)
+
+
+def uncovered(media: Ranges, placed: list[tuple[int, Tensor, str]]) -> list[tuple[int, int]]:
+    """(start, stop) of the media tokens that no rows cover. Both arguments ascend."""
+    gaps, i = [], 0
+    for start, stop in media:
+        while start < stop and i < len(placed) and (offset := placed[i][0]) < stop:
+            if offset > start:
+                gaps.append((start, offset))
+            start = max(start, end := offset + placed[i][1].size(0))
+            i += end <= stop
+        if start < stop:
+            gaps.append((start, stop))
+    return gaps
 
 
 def unmasked_spans(rows: Tensor, mask: Tensor) -> bytes:

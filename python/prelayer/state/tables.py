@@ -10,6 +10,7 @@ from prelayer._checks import INT32_MAX, show, whole
 from prelayer.ops.faults import raise_marked
 from prelayer.ops.library import announce
 from prelayer.ops.tables import POSITION_ENTRY, ROW_ENTRY, ROW_SPAN, pack_header, pack_position_entry, pack_row_entry
+from prelayer.positions.items import Ranges
 from prelayer.positions.layout import Layout
 from prelayer.state.admission import Admission
 from prelayer.state.place import Place
@@ -105,6 +106,9 @@ class PositionTable(Table):
     def layout(self, slot: int) -> Layout:
         layout: Layout = self._held[slot][0] if slot in self._held else Layout.text(0, self._num_dims)
         return layout
+
+    def media(self, slot: int) -> Ranges:
+        return self._held[slot][0].media if slot in self._held else ()
 
     def set(self, admission: Admission, slot: int, layout: Layout) -> None:
         if not isinstance(layout, Layout):

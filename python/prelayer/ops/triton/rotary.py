@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prelayer.ops import decompositions
 from prelayer.ops.decompositions import Convention
-from prelayer.ops.fakes import with_defaults
+from prelayer.ops.schemas import with_defaults
 from prelayer.ops.tables import DTYPE_CODES
 from prelayer.ops.triton.memory import FLOAT_TYPES, is_aligned, on_device_of, strided
 from prelayer.ops.triton.rotary_kernel import rotary_kernel

@@ -8,7 +8,7 @@ from prelayer.models.family import Family
 from prelayer.models.language import Fields, section_of
 from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.inputs.processor import Source
-from prelayer.positions.items import Item, Prompt, Scale
+from prelayer.positions.items import Item, Prompt, Ranges, Scale
 from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.spans import Spans
 
@@ -57,6 +57,10 @@ class Rule(MediaConfig):
     def place(builder: Builder, scale: Scale, items: list[Item], i: int, num_tokens: int) -> None:
         """Adds item i, and the text before it."""
         raise NotImplementedError
+
+    @staticmethod
+    def placeholders(items: list[Item]) -> Ranges:
+        return tuple([(item.offset, item.stop) for item in items])
 
     @classmethod
     def lay_out(cls, scale: Scale, num_tokens: int, items: list[Item]) -> Spans:

@@ -1,7 +1,7 @@
 """NeoMME's rule: a grid on two axes, whose rows end in a newline."""
 
 from prelayer.positions.inputs.processor import Source
-from prelayer.positions.items import Item, Prompt
+from prelayer.positions.items import Item, Prompt, Ranges
 from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.grid import Grid
 
@@ -31,6 +31,12 @@ class Page(Grid):
                 f"{item.length} tokens in equal rows, but the prompt has {found}"
             )
         return [item]
+
+    @staticmethod
+    def placeholders(items: list[Item]) -> Ranges:
+        """The token that ends a row is looked up."""
+        rows = ((start, item.width) for item in items for start in range(item.offset, item.stop, item.width))
+        return tuple((start, start + width - 1) for start, width in rows if width > 1)
 
     def write(self, writer: Writer, part: Part) -> None:
         _, h, w = part.grid

@@ -6,7 +6,7 @@ from prelayer._checks import bounded
 from prelayer._host import Builder
 from prelayer.positions.inputs.arrays import entries
 from prelayer.positions.inputs.processor import Source
-from prelayer.positions.items import Item, Prompt, Scale
+from prelayer.positions.items import Item, Prompt, Ranges, Scale
 from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.base import Rule
 from prelayer.positions.rules.grid import Grid
@@ -36,6 +36,11 @@ class Targets(Rule):
         Grid.place(builder, scale, items, i, num_tokens)
         if i == len(items) - 1:
             builder.add_text_until(max(num_tokens, builder.num_tokens) + 1)
+
+    @staticmethod
+    def placeholders(items: list[Item]) -> Ranges:
+        """None: an image becomes ids of its own, which are looked up."""
+        return ()
 
     def write_row(self, writer: Writer, parts: Sequence[Part]) -> None:
         super().write_row(writer, [part for part in parts if part.kind != "target"])

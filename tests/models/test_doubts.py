@@ -75,14 +75,3 @@ def test_fields_in_a_place_where_transformers_does_not_read_them(fields, words):
 def test_a_scaling_given_by_hand_is_checked_too():
     with pytest.warns(UserWarning, match="attn_factor"):
         Rotary(64, 64, 2048, rope_scaling={"rope_type": "yarn", "factor": 2, "attn_factor": 1})
-
-
-def test_longrope_says_which_factors_it_takes_unless_told():
-    fields = {"model_type": "phi", **SIZES, "rope_parameters": {"rope_type": "longrope", **SCALINGS["longrope"]}}
-    for config in (fields, load_config(fields)):
-        with pytest.warns(UserWarning, match="long factors .* short ones up to 1024 tokens: pass max_model_len"):
-            long = Rotary.from_config(config)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert torch.equal(Rotary.from_config(fields, max_model_len=4096).inv_freq, long.inv_freq)
-        assert torch.equal(Rotary.from_config(load_config(fields, max_model_len=1024)).inv_freq, 2 * long.inv_freq)

@@ -144,8 +144,8 @@ def test_old_spellings_mean_what_transformers_makes_of_them(model_type, old, lay
         old = {**old, "max_position_embeddings": 16384}
         old["rope_scaling"] = {**old["rope_scaling"], "original_max_position_embeddings": 4096}
     new = transformers.AutoConfig.for_model(model_type, **SIZES, **copy.deepcopy(old))
-    rope = Rotary.from_config({"model_type": model_type, **SIZES, **old}, layer_type)
-    assert_same(rope, Rotary.from_config(new, layer_type))
+    rope = Rotary.from_config({"model_type": model_type, **SIZES, **old}, layer_type, 16384)
+    assert_same(rope, Rotary.from_config(new, layer_type, 16384))
     assert not torch.equal(
         rope.axes + rope.inv_freq,
         (plain := Rotary.from_config({"model_type": model_type, **SIZES}, layer_type)).axes + plain.inv_freq,

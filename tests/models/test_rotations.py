@@ -101,11 +101,7 @@ def test_fields_of_a_few_types(model_type, changes):
         ("gptj", {"rotary_dim": None}, "needs a rotary_dim"),
         ("gpt_neox", {"head_dim": 32}, "head_dim is 96, got 32"),
         ("minimax_m2", {"rotary_dim": 32, "partial_rotary_factor": 0.5}, "rotary_dim is 32.*make it 64"),
-        (
-            "phimoe",
-            {"rope_scaling": {"type": "longrope"}},
-            "'phimoe' has a formula of its own for rope_type 'longrope'",
-        ),
+        ("phimoe", {"rope_scaling": {"type": "yarn"}}, "'phimoe' has a formula of its own for rope_type 'yarn'"),
         ("granite_swa", {"layer_rope_theta": [1e4, 5e4]}, r"layer_rope_theta.*one base, got \[10000.0, 50000.0\]"),
         ("mimo_v2_flash", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "needs a partial_rotary_factor"),
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config.*layer_types"),

@@ -28,7 +28,8 @@ _KEPT = re.compile(
     r"(global_|v_|qk_rope_|qk_nope_)?head_dim|kv_channels|rotary_dim|max_position_embeddings|n_positions"
 )
 _DYNAMIC = {"rope_type": "dynamic", "factor": 3.0}
-_STRETCH = {"factor": 3.0, "original_max_position_embeddings": 256, "short_mscale": 1.1, "long_mscale": 1.2}
+_STRETCH = {"factor": 3.0, "original_max_position_embeddings": 256}
+_MSCALES = {"short_mscale": 1.1, "long_mscale": 1.2}  # transformers needs them in PhiMoE, and reads them nowhere else
 _SCALINGS = [
     {"rope_type": "default"},
     _DYNAMIC,
@@ -156,6 +157,8 @@ def rope_changes(config, sections=None):
     def changed(parameters, scaling, share, layer_type=None):
         kept = {name: parameters[name] for name in ("mrope_section", "llama_4_scaling_beta") if name in parameters}
         new, factor = {**kept, "rope_theta": 500.0, **scaling}, parameters.get("partial_rotary_factor", 1.0)
+        if config.model_type == "phimoe" and "original_max_position_embeddings" in scaling:
+            new |= _MSCALES
         if share:
             new["partial_rotary_factor"] = factor * share
         if sections and share != 1:

@@ -55,8 +55,9 @@ def _declared(text: HFConfig) -> int:
 
 def resolve_length(model: ModelConfig, requested: int | None) -> int:
     limit = length_limit(model)
-    if requested is None:
-        return limit.tokens
+    if requested is None:  # past its trained length, longrope would give even the shortest prompt the long factors
+        with model.hf_config.naming_source():
+            return min(limit.tokens, Rope(model.hf_config.as_dict()).short_length or limit.tokens)
     if limit.binding and requested > max(limit.tokens, _declared(model.hf_text_config)):
         raise ValueError(f"max_model_len is {requested}, but the model takes at most {limit.tokens} ({limit.reason})")
     return requested

@@ -1,20 +1,21 @@
-"""Applies `hf_overrides`, with the result of editing the file."""
+"""Applies `hf_overrides` to the file's fields."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from prelayer._checks import show
 from prelayer.config.length import LIMIT_FIELDS
+from prelayer.config.rope_overrides import reconcile
 from prelayer.config.schema import EngineConfig
 from prelayer.models.fields import HFConfig, plain_copy
 from prelayer.models.language import SIZE_FIELDS, LanguageModel
-from prelayer.models.rope import ROPE_FIELDS
-from prelayer.models.rotary_spec import LAYOUT_FIELDS
+from prelayer.models.rope import ROPE_FIELDS, rope_level
 
 
 def apply_overrides(config: EngineConfig) -> None:
     model = config.model_config
-    hf, before = model.hf_config, _rope_fields(model.hf_text_config)
+    hf = model.hf_config
+    before = plain_copy(rope_level(model.language))
     if callable(model.hf_overrides):
         returned = model.hf_overrides(hf)
         if not isinstance(returned, Mapping) and not hasattr(returned, "to_dict"):
@@ -25,7 +26,8 @@ def apply_overrides(config: EngineConfig) -> None:
     else:
         _edit(hf, _as_the_file_has_it(hf, model.hf_overrides))
         _warn_if_idle(config, model.hf_overrides)
-    _follow_rope_fields(config, before)
+    with hf.naming_source():
+        reconcile(hf.as_dict(), before)
 
 
 def _as_the_file_has_it(hf: HFConfig, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -47,24 +49,6 @@ def _edit(hf: HFConfig, overrides: Mapping[str, Any]) -> None:
             _edit(HFConfig(hf[name]), value)
         else:
             hf[name] = value
-
-
-def _rope_fields(text: HFConfig) -> dict[str, Any]:
-    """The layout fields of rope_parameters and rope_scaling; and under "", the rope_theta beside them."""
-    sections = [section for name in ROPE_FIELDS[1:] if isinstance(section := text.get(name), dict)]
-    inner = {key: section[key] for section in sections for key in LAYOUT_FIELDS[:-1] if section.get(key) is not None}
-    return plain_copy({"": text.get("rope_theta"), **inner})  # type: ignore[no-any-return]
-
-
-def _follow_rope_fields(config: EngineConfig, before: dict[str, Any]) -> None:
-    text = config.model_config.hf_text_config
-    after = _rope_fields(text)
-    if after[""] not in (None, before[""]) and after.get("rope_theta") == before.get("rope_theta"):
-        for section in filter(None, map(text.get_section, ROPE_FIELDS[1:])):
-            if "rope_theta" in section:  # which would outrank the new one
-                section["rope_theta"] = after[""]
-    for key in before.keys() - after.keys() - text.keys():
-        config.warn(f"hf_overrides replaces the dict that held {key} {show(before[key])}, so the default is used")
 
 
 def _warn_if_idle(config: EngineConfig, overrides: Mapping[str, Any]) -> None:

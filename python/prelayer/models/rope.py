@@ -9,7 +9,14 @@ from prelayer._files import without_point
 from prelayer._text import shortened
 from prelayer.models.family import RULES
 from prelayer.models.language import Fields, LanguageModel, is_text_part, section_of
-from prelayer.models.rotary_spec import LAYOUT_FIELDS, SCALING_ALIASES, SECTION_NAMES, RotarySpec, unread_fields
+from prelayer.models.rotary_spec import (
+    LAYOUT_FIELDS,
+    SCALING_ALIASES,
+    SECTION_NAMES,
+    TRAINED,
+    RotarySpec,
+    unread_fields,
+)
 
 ROPE_FIELDS = ("rope_theta", "rope_parameters", "rope_scaling")
 # Fields that may stand beside rope_parameters instead of inside, unless the row names others.
@@ -22,8 +29,7 @@ class Rope:
     def __init__(self, fields: Fields) -> None:
         self.model = model = LanguageModel(fields)
         self._fields, self._row = fields, model.row
-        # Both come from one level, or half of an outer scaling would mix into the language model's own.
-        own = next((level for level in model.levels if any(level.get(name) is not None for name in ROPE_FIELDS)), {})
+        own = rope_level(model)
         self.parameters, self.scaling = (_present(section_of(own, name)) for name in ROPE_FIELDS[1:])
         named = [name for name, value in {**self.scaling, **self.parameters}.items() if isinstance(value, Mapping)]
         # The kinds of layer that have settings of their own. Empty if all layers are alike.
@@ -67,14 +73,20 @@ class Rope:
         loose = _present({key: self.field(name) for key, name in facts.get("loose", _LOOSE).items()})
         settings = {"rope_type": "default", **facts.get("defaults", {}), **loose, **parameters, **scaling}
         if settings["rope_type"] in ("llama3", "longrope", "yarn"):
-            name = "original_max_position_embeddings"
-            trained = settings.get(name, self.model.get("max_position_embeddings"))
-            settings[name] = trained if self.layer_types or self.model.get(name) is None else self.model.get(name)
+            inner, outer = settings.get(TRAINED, self.model.get("max_position_embeddings")), self.model.get(TRAINED)
+            settings[TRAINED] = inner if self.layer_types or outer is None else outer
         return settings
 
     def all_settings(self) -> dict[str, Any]:
         """The rope_parameters that transformers would hold."""
         return {layer_type: self.settings(layer_type) for layer_type in self.layer_types} or self.settings()
+
+    @property
+    def short_length(self) -> int | None:
+        """Under longrope, the trained length: up to it, the short factors are used."""
+        layers = (self.settings(layer_type) for layer_type in self.layer_types or [""])
+        lengths = [each[TRAINED] for each in layers if each["rope_type"] == "longrope" and each[TRAINED] is not None]
+        return min((bounded(TRAINED, without_point(length), 1) for length in lengths), default=None)
 
     def unused(self, settings: Fields) -> list[str]:
         """Of `settings`, the parameters that have no effect in transformers."""
@@ -212,6 +224,12 @@ class Rope:
         if row.partial and (not is_partial or "partial_rotary_factor" in settings) and width != int(size * factor):
             raise ValueError(f"{row.width_field} is {width}, but the rope parameters make it {int(size * factor)}")
         return size, width
+
+
+def rope_level(model: LanguageModel) -> Fields:
+    """The one level whose rope fields count, or half of an outer scaling would mix into the language model's own."""
+    stating = (level for level in model.levels if any(level.get(name) is not None for name in ROPE_FIELDS))
+    return next(stating, model.levels[0])
 
 
 def assumed(root: Fields, section: Fields, name: str) -> Any:

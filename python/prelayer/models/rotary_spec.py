@@ -12,16 +12,16 @@ MAX_LENGTH = 2**53
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
 SECTION_LAYOUTS = ("chunked", "interleaved", "alternating", "channels", "axial")
 SCALING_ALIASES = {"mrope": "default", "su": "longrope", "xdrope": "dynamic"}  # older names
-_TRAINED = "original_max_position_embeddings"
+TRAINED = "original_max_position_embeddings"
 SCALING_FIELDS = {
     "default": (),
     "dynamic": ("factor", "alpha"),
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
-    "longrope": ("factor", "short_factor", "long_factor", "attention_factor", _TRAINED),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", TRAINED),
+    "longrope": ("factor", "short_factor", "long_factor", "short_mscale", "long_mscale", "attention_factor", TRAINED),
     "ntk": ("factor", "mixed_b"),
     "proportional": ("factor",),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", _TRAINED),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", TRAINED),
 }
 SECTION_NAMES = ("mrope_section", "xdrope_section")
 # What rope_parameters may hold besides a scaling.
@@ -58,8 +58,8 @@ class RotarySpec:
         positive("base (rope_theta)", self.base)
         if not isinstance(self.rope_scaling, Mapping | None):
             raise TypeError(f"rope_scaling must be a dict or None, got {show(self.rope_scaling)}")
-        if (trained := (self.rope_scaling or {}).get(_TRAINED)) is not None and positive(_TRAINED, trained) < 1:
-            raise ValueError(f"{_TRAINED} must be at least 1, got {trained}")
+        if (trained := (self.rope_scaling or {}).get(TRAINED)) is not None and positive(TRAINED, trained) < 1:
+            raise ValueError(f"{TRAINED} must be at least 1, got {trained}")
         for name, known in (("pairing", PAIRINGS), ("section_layout", SECTION_LAYOUTS)):
             if getattr(self, name) not in tuple(known):
                 raise ValueError(f"{name} must be one of {', '.join(known)}, got {show(getattr(self, name))}")

@@ -86,6 +86,8 @@ _mark("glm_ocr", tower={"hidden_size": 1024, "num_heads": 16})
 
 _mark("nomic_bert", pairing=None)  # its published files have other fields, which its config rule reads
 _mark("phi3", scalings={"yarn": "longrope"})
+# It puts its mscales on any scaling. Its longrope is the usual one, though transformers never takes its long factors.
+_mark("phimoe", own_scalings=("dynamic", "linear", "llama3", "proportional", "yarn"))
 _mark("gemma2 gemma3 gemma3_text glm4 plamo2 shieldgemma2", no_float16=True)
 _mark("qwen3_5 qwen3_5_moe", text_only=("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"))
 

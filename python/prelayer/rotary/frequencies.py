@@ -121,13 +121,13 @@ def _yarn(s: _Scaling) -> tuple[Tensor, float]:
 
 def _longrope(s: _Scaling) -> tuple[Tensor, float]:
     """Each pair slows by its own factor, from one list up to the trained length and from another past it."""
-    name = "long_factor" if (s.max_model_len or s.max_position) > s.trained_len else "short_factor"
-    factors = s.fields.get(name)
+    reach = "long" if (s.max_model_len or s.max_position) > s.trained_len else "short"
+    factors = s.fields.get(name := f"{reach}_factor")
     if not isinstance(factors, list | tuple) or len(factors) != s.dim // 2:
         raise ValueError(f"{name} must be a list of {s.dim // 2} numbers, one for each pair, got {show(factors)}")
     slowdown = torch.tensor([positive(f"each {name}", value) for value in factors], dtype=torch.float32, device="cpu")
     scale = math.sqrt(1 + math.log(max(s.stretch, 1)) / math.log(s.trained_len))
-    return 1 / (slowdown * s.periods()), s.number("attention_factor", scale)
+    return 1 / (slowdown * s.periods()), s.number(f"{reach}_mscale", s.number("attention_factor", scale))
 
 
 _SCALINGS: dict[str, Callable[[_Scaling], tuple[Tensor, float]]] = {

@@ -96,22 +96,20 @@ class Rotary(nn.Module):
         """`layer_type` is needed where sliding and full attention layers have settings of their own."""
         if is_tower(fields := read_config(config)):
             return cls(**vars(Tower(fields).spec()), device=device)
-        rope, chosen = Rope(fields), max_model_len
+        rope = Rope(fields)
         spec = rope.spec(layer_type)
         if not isinstance(config, EngineConfig):  # which has its own list of warnings
             for doubt in doubts(rope):
                 warnings.warn(doubt, stacklevel=2)
         elif max_model_len is None:
-            chosen = config.model_config.original_max_model_len
             max_model_len = min(config.model_config.max_model_len, MAX_LENGTH)  # 10^30 stands for no limit
-        scaling, length = spec.rope_scaling or {}, max_model_len or spec.max_position or 0
-        trained = scaling.get("original_max_position_embeddings") or length
-        if chosen is None and scaling.get("rope_type") == "longrope" and length > trained:
-            warnings.warn(
-                f"longrope's long factors are used for every prompt, because max_model_len defaults to {length}. "
-                f"transformers uses the short ones up to {trained} tokens: pass max_model_len to choose",
-                stacklevel=2,
-            )
+        if max_model_len is None and (spec.rope_scaling or {}).get("rope_type") == "longrope":
+            short, long = rope.short_length, spec.max_position
+            if short and long and long > short:
+                raise ValueError(
+                    f"max_model_len is None, but longrope needs it: up to {short} it takes the short factors, and from "
+                    f"there to {long} the long ones, for every prompt"
+                )
         return cls(**vars(spec), max_model_len=max_model_len, device=device)
 
     def forward(

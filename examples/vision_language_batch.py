@@ -19,7 +19,7 @@ from transformers import DynamicCache
 class Request:
     name: str
     inputs: dict[str, Tensor]  # as a processor gives them
-    soft_prompt: Tensor | None = None
+    soft_prompt: Tensor | None = None  # rows trained under M-RoPE. For PEFT's, admit the request with no layout
     token_ids: list[int] = field(default_factory=list)  # virtual, prompt and generated
     logits: list[Tensor] = field(default_factory=list)  # a row for each computed token
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from prelayer._checks import bounded, show, whole
 from prelayer._torch import outside_graphs
 from prelayer.adapters.model import PromptAdapterModel, check_row_count
-from prelayer.adapters.overlay import Overlay, Placement, input_embedding, place_tokens
+from prelayer.adapters.overlay import Overlay, Placement, place_tokens
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest, as_record
 from prelayer.adapters.tensor_files import check_finite
 from prelayer.state.admission import Admission
@@ -74,7 +74,7 @@ class WorkerPromptAdapterManager:
     def create_prompt_adapter_manager(self, model: _Model) -> _Model:
         """Makes `model` read adapters' rows at virtual tokens, and returns it. Compile it afterwards."""
         limits = self._config.max_prompt_adapters, self.max_num_batched_tokens
-        overlay = Overlay(input_embedding(model), self._place, *limits)
+        overlay = Overlay(model, self._place, *limits)
         on_device = OrderedDict((i, self._upload(self._on_host[i], overlay)) for i in self._on_device)
         if self._overlay is not None:
             self._overlay.detach()

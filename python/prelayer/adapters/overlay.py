@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prelayer._checks import show
 from prelayer._torch import forward_hooks
+from prelayer.adapters.positions import hook_positions
 from prelayer.ops.direct import fastest
 from prelayer.state.admission import Admission
 from prelayer.state.place import Place
@@ -55,7 +56,7 @@ def _rows_in_order(ids: Sequence[int], lengths: Mapping[int, int]) -> list[int]:
     return rows
 
 
-def input_embedding(model: Any) -> nn.Module:
+def _input_embedding(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {show(model)}")
     thing: Any = model
@@ -81,7 +82,8 @@ class Overlay(HoldsAddresses):
     The hooks go on at `attach`. They leave the module, its weight and its state-dict keys as they are.
     """
 
-    def __init__(self, embedding: Any, place: Place, max_adapters: int, max_tokens: int) -> None:
+    def __init__(self, model: nn.Module, place: Place, max_adapters: int, max_tokens: int) -> None:
+        embedding: Any = _input_embedding(model)
         weight = embedding.weight
         if weight.device != place.device:
             raise ValueError(
@@ -89,7 +91,7 @@ class Overlay(HoldsAddresses):
             )
         self.dtype = checked_dtype("the dtype of the model's embedding", weight.dtype)
         self.hidden_size = weight.size(1)
-        self._embedding, self._place, self._max_tokens = embedding, place, max_tokens
+        self._model, self._embedding, self._place, self._max_tokens = model, embedding, place, max_tokens
         self._table = RowTable(place, 1 + max_adapters, self.hidden_size, self.dtype)
         self._held: dict[int, Tensor] = {}
         self._slot_of = {0: 0}  # by adapter id; slot 0 is text
@@ -114,6 +116,7 @@ class Overlay(HoldsAddresses):
         self._handles = [
             self._embedding.register_forward_pre_hook(self._before_lookup),
             self._embedding.register_forward_hook(self._after_lookup, prepend=True),
+            *hook_positions(self._model, self._is_virtual),
         ]
 
     def detach(self) -> None:
@@ -173,12 +176,14 @@ class Overlay(HoldsAddresses):
             )
         return self._slots[:count]
 
+    def _is_virtual(self, ids: Tensor) -> Tensor:
+        return self._token_slots(ids.numel()).view(ids.shape) != 0
+
     def _before_lookup(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A virtual token's id may be anything, so it is not looked up."""
         if not args:
             return args
-        ids = args[0]
-        return ids.masked_fill(self._token_slots(ids.numel()).view(ids.shape) != 0, 0), *args[1:]
+        return args[0].masked_fill(self._is_virtual(args[0]), 0), *args[1:]
 
     def _after_lookup(self, module: nn.Module, args: tuple[Any, ...], looked_up: Tensor) -> Tensor:
         if looked_up.dtype != self.dtype or looked_up.device != self._place.device:

@@ -100,7 +100,8 @@ class PromptMaker:
             spans.append(Span([(start, len(tensor))], digest_of({"rows": tensor}), tensor))
             start += len(tensor)
         media = None if request.media is None else self._media.read(ids, request.media)
-        layout = None if media is None or media.layout is None else media.layout.after_text(offset)
+        # PEFT gives its model no ids to find media by, so an adapter was trained with every token at its index.
+        layout = media.layout.after_text(offset) if media and media.layout and request.adapter is None else None
         spans += [_span(item, offset, layout) for item in media.items] if media else []
         return Prompt(number, [0] * offset + ids, spans, media, layout, request.adapter, new, sampling, request.stop)
 

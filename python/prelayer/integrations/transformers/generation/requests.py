@@ -15,7 +15,8 @@ class Request:
     """A prompt, in the order the model reads it: `adapter` or `soft_prompt`, `prompt_embeds`, then `token_ids`.
 
     Args:
-        adapter: It is read from its files when its turn comes.
+        soft_prompt: Media behind these rows keep their M-RoPE positions.
+        adapter: It is read from its files when its turn comes. As under PEFT, media behind it are numbered as text.
         media: What the model's processor returns beside the ids, for this prompt alone.
         max_new_tokens: By default, the job's.
         temperature: 0 is greedy.

@@ -17,11 +17,6 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("pager"):
-        from prelayer.integrations.transformers.internals import HAS_PAGER
-
-        if not HAS_PAGER:
-            pytest.skip("needs a later transformers")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if os.environ.get("PRELAYER_REQUIRE_GPU") == "1":
             pytest.fail("PRELAYER_REQUIRE_GPU=1, but torch sees no GPU")

@@ -24,7 +24,6 @@ class _ReachedError(Exception):
     pass
 
 
-@pytest.mark.pager
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_patches_turn_as_in_the_tower_s_own_attention(model_type):
     config = vision_config(model_type)
@@ -52,7 +51,6 @@ def test_patches_turn_as_in_the_tower_s_own_attention(model_type):
     torch.testing.assert_close(Rotary.from_config(config)(tower_positions(config, GRIDS), q, k), expected)
 
 
-@pytest.mark.pager
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_a_bare_config_takes_the_defaults_of_transformers(model_type):
     full, bare = vision_config(model_type).to_dict(), {"model_type": model_type}

@@ -242,7 +242,6 @@ def test_caches_of_over_2_to_the_32_elements(name):
     assert memory[: -len(last)].view(torch.uint8).max() == 0
 
 
-@pytest.mark.pager
 @pytest.mark.one_way
 def test_transformers_reads_back_what_its_own_cache_would_hold(device):
     from prelayer.integrations.transformers.internals import CachedLayer, Pager

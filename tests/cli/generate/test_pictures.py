@@ -16,8 +16,6 @@ from prelayer.cli.generate import decoding, sources
 from support.chats import asking, own_answer
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-pytestmark = pytest.mark.pager
-
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8))
 
 

@@ -91,7 +91,6 @@ def test_the_built_in_example_is_right(capsys):
 
 
 @pytest.mark.weights
-@pytest.mark.pager
 def test_the_demo_is_right_and_equals_model_generate(tmp_path, capsys, monkeypatch):
     folder = shutil.copytree(ROOT / "examples" / "demo", tmp_path / "demo")
     runpy.run_path(str(folder / "pictures.py"), run_name="__main__")

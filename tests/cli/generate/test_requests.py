@@ -58,7 +58,6 @@ def test_ids_lengths_and_stops(serve, plain_tokens):
     assert err.endswith(" new tokens/s\n")
 
 
-@pytest.mark.pager
 def test_a_seed_makes_sampling_repeat(serve):
     lines = [PLAIN | {"temperature": 2, "top_p": 0.99, "top_k": 50}] * 2
     first, again, other = ([a["text"] for a in serve(lines, "--seed", seed)[1]] for seed in (0, 0, 1))

@@ -41,7 +41,6 @@ def at_step(monkeypatch):
     return install
 
 
-@pytest.mark.pager
 def test_answers_are_printed_in_order_as_soon_as_they_can(serve, at_step, capsys):
     early = []
     at_step(lambda: early.extend(capsys.readouterr().out.splitlines()))
@@ -57,7 +56,6 @@ def _ctrl_c_works():
     signal.signal(signal.SIGINT, former)
 
 
-@pytest.mark.pager
 @pytest.mark.usefixtures("_ctrl_c_works")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_is_finished_and_says_how_to_go_on(serve, tmp_path, at_step, number):

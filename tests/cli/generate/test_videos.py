@@ -96,7 +96,6 @@ def save_tiny_qwen(model_type, folder):
     return model, processor
 
 
-@pytest.mark.pager
 @pytest.mark.torchvision
 @pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="Qwen's processors need torchvision")
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])

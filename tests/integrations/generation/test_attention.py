@@ -123,7 +123,6 @@ def surprise(model, request, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.pager
 @pytest.mark.filterwarnings("error:.*without CUDA graphs")
 @pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "llava"])
 def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
@@ -143,7 +142,6 @@ def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.pager
 def test_a_graph_is_captured_when_torchs_cache_holds_all_the_free_memory(monkeypatch):
     """A limit on this process stands in for a full GPU, which other tests share."""
     model, requests = tiny_causal("llama").cuda(), [Request([5, 6, 7]), Request([8, 9])]
@@ -165,7 +163,6 @@ def test_a_graph_is_captured_when_torchs_cache_holds_all_the_free_memory(monkeyp
     assert limits
 
 
-@pytest.mark.pager
 def test_the_flash_attn_package_is_used_where_it_is_installed(monkeypatch):
     """A stand-in with the package's signatures, which computes the definition."""
     calls = set()
@@ -206,7 +203,6 @@ def test_the_flash_attn_package_is_used_where_it_is_installed(monkeypatch):
 
 
 @pytest.mark.skipif(not IS_INTERPRETED, reason="runs inside test_the_paged_kernel_under_the_interpreter")
-@pytest.mark.pager
 def test_interpreted(monkeypatch):
     for options in SCORINGS:
         check_paged_decode("cpu", torch.float32, options, 4, 2, 24, 5, [1, 38, 620])
@@ -218,6 +214,5 @@ def test_interpreted(monkeypatch):
 
 
 @pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernel itself runs here")
-@pytest.mark.pager
 def test_the_paged_kernel_under_the_interpreter():
     assert_passes_interpreted(f"{__file__}::test_interpreted")

@@ -111,7 +111,6 @@ def check_job(model, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.pager
 @pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "smolvlm"])
 def test_a_job_answers_as_the_model_does(model_type, launches):
     check_job(vision_model(model_type, "cuda"), launches)
@@ -217,7 +216,6 @@ def test_a_part_that_its_user_compiled_stays_one_graph(device, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.pager
 def test_kernels_run_in_the_rehearsal_and_in_graphs_but_in_no_small_step(monkeypatch):
     seen, own = [], fused.silu_times
 
@@ -232,7 +230,6 @@ def test_kernels_run_in_the_rehearsal_and_in_graphs_but_in_no_small_step(monkeyp
 
 
 @pytest.mark.skipif(not IS_INTERPRETED, reason="runs inside test_the_kernels_under_the_interpreter")
-@pytest.mark.pager
 def test_interpreted(launches, monkeypatch):
     monkeypatch.setattr(fused, "has_fast_kernels", lambda device: True)
     monkeypatch.setattr(setting, "pages_single_tokens", lambda traits, device: True)
@@ -244,6 +241,5 @@ def test_interpreted(launches, monkeypatch):
 
 
 @pytest.mark.skipif(IS_INTERPRETED or torch.cuda.is_available(), reason="the kernels themselves run here")
-@pytest.mark.pager
 def test_the_kernels_under_the_interpreter():
     assert_passes_interpreted(f"{__file__}::test_interpreted")

@@ -31,7 +31,6 @@ def test_others_pass_a_request_that_is_slow_to_read(monkeypatch):
     assert sorted(order[:3]) + order[3:] == [(1, 2), (2, 2), (3, 2), (0, 2)]
 
 
-@pytest.mark.pager
 def test_requests_are_read_shortly_before_their_turn():
     read, ahead = [], []
 

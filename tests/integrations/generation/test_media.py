@@ -14,8 +14,6 @@ from support.generation import alone, tokens_of
 from support.vision_models import WITH_GRIDS, WITH_TILES, vision_model, vision_request
 from tiny_models import HIDDEN, IMAGE
 
-pytestmark = pytest.mark.pager
-
 
 def asking(request, *ids):
     """Another question behind the same pictures."""

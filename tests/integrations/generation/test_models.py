@@ -4,7 +4,7 @@ import pytest
 import torch
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.patching import rotation
 from support.adapters import random_model
 from support.causal_models import CAUSAL_TYPES, HIDDEN, WINDOW, tiny_causal
@@ -68,18 +68,17 @@ def test_no_model_type_is_silently_wrong(model_type):
     if isinstance(answers, str):
         assert f"{type(model).__name__} (model_type {model.config.model_type!r}) cannot be served exactly" in answers
         assert model_type not in (*SERVED, *TEXT_ONLY)
-        assert REFUSED.get(model_type, "") in answers or not internals.HAS_PAGER
+        assert REFUSED.get(model_type, "") in answers
         return
     for request, answer in zip(wanted, answers, strict=True):
         if not isinstance(answer, str):
             assert answer == alone(model, request, 4)
-        elif internals.HAS_PAGER:
+        else:
             assert model_type not in (*SERVED, *REFUSED)
             assert ("cannot take soft_prompt" in answer and request is wanted[-1]) or "its masks do not" in answer
 
 
 @pytest.mark.gpu
-@pytest.mark.pager
 @pytest.mark.parametrize("model_type", SERVED)
 def test_each_kind_of_attention_on_a_gpu(model_type, recwarn):
     model, wanted = tiny_causal(model_type).cuda(), requests()
@@ -89,7 +88,6 @@ def test_each_kind_of_attention_on_a_gpu(model_type, recwarn):
         assert is_slow == (model_type == "deepseek_v3")  # it caches latents
 
 
-@pytest.mark.pager
 @pytest.mark.parametrize("model_type", TEXT_ONLY)
 def test_per_layer_embeddings_serve_text_and_refuse_rows(model_type):
     """With layers that read an earlier one's keys, as the published models have."""
@@ -114,7 +112,6 @@ def test_longrope_serves_what_lies_within_the_trained_length():
         InputHook(model, max_batch_tokens=8).admit([1] * 33)
 
 
-@pytest.mark.pager
 def test_a_window_that_only_the_cache_heeds_limits_the_length():
     model, short = tiny_causal("moshi"), Request([5, 6])
     assert serve(model, [short, Request([5, 6, 7])])[0] == alone(model, short, 4)
@@ -143,7 +140,6 @@ def test_two_way_attention_is_refused():
         generate(tiny_causal("bert", is_decoder=False), [Request([1])])
 
 
-@pytest.mark.pager
 def test_a_kernel_that_computes_something_else_is_caught_before_the_first_step(monkeypatch):
     last_tokens = kernels.last_tokens
     monkeypatch.setattr(kernels, "last_tokens", lambda q, *arguments, **more: last_tokens(1.1 * q, *arguments, **more))

@@ -30,7 +30,6 @@ def test_draws_are_uniform_over_requests_and_over_tokens():
         assert (torch.tensor(values).sort().values - torch.arange(4000) / 4000).abs().max() < 0.03  # Kolmogorov's bound
 
 
-@pytest.mark.pager
 def test_a_seed_gives_the_same_answers_however_they_are_batched(device, preemptions):
     model, ids = random_model(device), [1, 2, 3]
     requests = [Request(ids), Request(ids, temperature=5, top_k=1), *[Request(ids, temperature=3.0, top_p=0.9)] * 6]

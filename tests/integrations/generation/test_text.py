@@ -148,7 +148,6 @@ def test_a_request_ends_at_eos_at_its_length_or_when_it_says(device):
     assert sum(settled) == 9 + 4 + 9
 
 
-@pytest.mark.pager
 @pytest.mark.parametrize("max_batch_tokens", [5, 64])
 def test_preempted_requests_go_on_as_they_would_have(device, preemptions, max_batch_tokens):
     model, requests = random_model(device), mixed_requests() * 2
@@ -166,7 +165,6 @@ def test_a_request_that_the_cache_cannot_hold_fails_alone():
     assert tokens_of(results[1:]) == [alone(model, short), alone(model, Request([1] * 26))]
 
 
-@pytest.mark.pager
 def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeypatch):
     sizes, pager = [], internals.Pager
     monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
@@ -181,7 +179,6 @@ def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeyp
     assert sizes == sorted(sizes)
 
 
-@pytest.mark.pager
 def test_the_cache_fits_a_small_job_whatever_a_step_may_hold(monkeypatch):
     sizes, pager = [], internals.Pager
     monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
@@ -190,7 +187,6 @@ def test_the_cache_fits_a_small_job_whatever_a_step_may_hold(monkeypatch):
     assert sizes[0] < 100
 
 
-@pytest.mark.pager
 def test_a_step_attends_over_each_request_s_own_length(monkeypatch):
     """Twice the requests are twice the work, and one long request is not paid for by the short ones."""
     model, pairs, attend = random_model("cpu"), [], torch.nn.functional.scaled_dot_product_attention
@@ -244,8 +240,8 @@ def test_the_process_is_left_as_it_was(interrupted):
             torch.backends.cuda.cudnn_sdp_enabled(),
             gc.get_freeze_count() > 10_000,
             model.config._attn_implementation,
-            [(type(m), m.training and internals.HAS_PAGER, sorted(vars(m))) for m in model.modules()],
-            torch.get_rng_state().tolist() if internals.HAS_PAGER else None,
+            [(type(m), m.training, sorted(vars(m))) for m in model.modules()],
+            torch.get_rng_state().tolist(),
         )
 
     def on_progress(count):

@@ -10,14 +10,77 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
+from prelayer.integrations.compatibility import Needs, Uses, require
+
 RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
-# From this release on, models hand their keys and values to `cache.update`, and the cache has the layout read here.
-PAGER_SINCE = (5, 27)
-HAS_PAGER = RELEASE >= PAGER_SINCE
+TESTED = "5.27.1"
 ADD_DEEPSTACK = "_deepstack_process"  # the decoder's method that adds one level of features
 SAFETY_MARGIN = 0.05  # the share of the cache that the scheduler keeps from new requests
 
 _UNSET = object()
+
+_BATCHING = "transformers.generation.continuous_batching"
+_ALLOCATOR = (
+    "get_write_indices(request_id, past_length, query_length)",
+    "get_read_indices(request_id, past_length, query_length)",
+    "update(key_states, value_states, layer_idx, read_index, write_index)",
+    *("block_table", "block_physical_stride", "_kv_token_views", "_kv_page_views"),
+)
+
+
+def _members(module: str, cls: str, *members: str) -> Uses:
+    return Uses(module, tuple(f"{cls}.{member}" for member in members))
+
+
+ATTENTION_NAMES: Needs = (
+    _members("transformers.configuration_utils", "PreTrainedConfig", "_attn_implementation_internal"),
+)
+PAGER_NAMES: Needs = (
+    _members(
+        "transformers.generation.configuration_utils",
+        "ContinuousBatchingConfig",
+        *("page_size", "num_blocks", "max_batch_tokens", "max_blocks_per_request"),
+    ),
+    _members(
+        f"{_BATCHING}.cache",
+        "PagedAttentionCache",
+        "__init__(config, continuous_batching_config, device, cached_tensor_meta, dtype)",
+        *("can_store_request_tokens(state, request_len)", "mark_complete_blocks(state, complete_blocks)"),
+        "layer_to_allocator",
+    ),
+    _members(f"{_BATCHING}.cache_allocators.full_attention", "FullAttentionCacheAllocator", *_ALLOCATOR),
+    _members(f"{_BATCHING}.cache_allocators.sliding_attention", "SlidingAttentionCacheAllocator", *_ALLOCATOR),
+    _members(f"{_BATCHING}.cache_allocators.compressed_latents", "MLACacheAllocator", *_ALLOCATOR),
+    _members(f"{_BATCHING}.distributed", "DistributedHelper", "__init__(device_mesh, cpu_group_timeout)"),
+    _members(
+        f"{_BATCHING}.offloading_manager",
+        "OffloadingManager",
+        "__init__(cache, scheduler, cpu_offload_space_gib, safety_threshold, compute_stream, distributed_helper)",
+        "offload_requests()",
+    ),
+    _members(
+        f"{_BATCHING}.requests",
+        "RequestState",
+        *("request_id", "initial_tokens", "max_new_tokens", "position_offset", "tokens_to_process"),
+        *("generated_tokens", "status"),
+    ),
+    _members(f"{_BATCHING}.requests", "RequestStatus", "FINISHED"),
+    _members(
+        f"{_BATCHING}.requests", "FutureRequestState", "state", "has_new_token", "complete_blocks", "query_length"
+    ),
+    _members(
+        f"{_BATCHING}.scheduler",
+        "FIFOScheduler",
+        *("__init__(cache, safety_margin, max_requests_per_batch)", "schedule_batch(token_budget, cache_budget)"),
+        *("add_waiting_request(state)", "set_request_cancellation(request_id)", "clear_cancelled_requests()"),
+        *("active_requests", "waiting_requests", "starved_requests", "block_new_requests"),
+    ),
+)
+
+
+def require_names(needs: Needs) -> None:
+    """Raises ImportError if this transformers is too old, or is a later one in which these names have changed."""
+    require(transformers, TESTED, needs, "prelayer's generation")
 
 
 @contextmanager
@@ -55,12 +118,6 @@ def attending_with(name: str, part: nn.Module, *more_configs: Any) -> Iterator[N
         for config in {id(c): c for c in configs if isinstance(c, transformers.PretrainedConfig)}.values():
             stack.enter_context(replaced(config, "_attn_implementation_internal", name))
         yield
-
-
-def fatal_error(manager: Any) -> BaseException | None:
-    """What stopped the thread of a ContinuousBatchingManager."""
-    error: BaseException | None = manager.background_thread_status.fatal_error
-    return error
 
 
 class CachedLayer(NamedTuple):
@@ -128,7 +185,8 @@ class Pager:
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
 
     def add(self, number: int, token_ids: list[int]) -> None:
-        self._scheduler.add_waiting_request(self._new_state(str(number), token_ids, max_new_tokens=None))
+        state = self._new_state(request_id=str(number), initial_tokens=token_ids, max_new_tokens=None)
+        self._scheduler.add_waiting_request(state)
 
     def end(self, number: int) -> None:
         """Frees a request's blocks. Steps that are already queued may still use them."""

@@ -10,7 +10,6 @@ from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation.engine import Engine
 from prelayer.integrations.transformers.generation.loader import Loader, Task
 from prelayer.integrations.transformers.generation.media import text_layout
-from prelayer.integrations.transformers.generation.older_engine import OlderEngine
 from prelayer.integrations.transformers.generation.probe import examine, unwrapped
 from prelayer.integrations.transformers.generation.prompts import Prompt, PromptMaker
 from prelayer.integrations.transformers.generation.requests import Options, Request, Result
@@ -35,6 +34,7 @@ class Job:
         on_result: Callable[[int, Result], object],
         on_tokens: Callable[[int], object],
     ) -> None:
+        internals.require_names(internals.PAGER_NAMES)
         self._model = model = unwrapped(model)
         self._options, self._on_result, self._on_tokens = options, on_result, on_tokens
         self._eos = set(options.eos_token_ids)
@@ -44,7 +44,7 @@ class Job:
         self.max_length = min(self._traits.max_length, self._sizes.most_tokens)  # of a prompt and its answer
         self._maker = PromptMaker(model, self._traits, options, self._text)
         self._towers = Towers(model, self._traits, self._sizes.max_batch_tokens)
-        self._engine: Engine | OlderEngine | None = None
+        self._engine: Engine | None = None
         self._cache_tokens = 0
         self._running: dict[int, tuple[Prompt, list[int]]] = {}
         self._wave: list[Prompt] = []  # taken from the loader, and not yet in the engine
@@ -124,7 +124,7 @@ class Job:
                 engine.add(prompt)
                 self._running[prompt.number] = prompt, []
 
-    def _fitting_engine(self) -> Engine | OlderEngine | None:
+    def _fitting_engine(self) -> Engine | None:
         """A job whose requests have grown gets a larger cache, once the running ones have ended. None until then."""
         ready = self._loader.lengths()
         lengths = [*ready, *(p.length for p in self._wave), *(p.length for p, _ in self._running.values())]
@@ -136,17 +136,12 @@ class Job:
         self._close_engine()
         sizes, traits = self._sizes, self._traits
         self._cache_tokens = max(wanted, min(self._cache_tokens * 3 // 2, sizes.most_tokens))
-        if internals.HAS_PAGER:
-            weight = self._model.get_input_embeddings().weight
-            pager = internals.Pager(traits.layers.cached, weight, sizes.page_size, self._cache_tokens, MAX_RUNNING)
-            self._engine = Engine(
-                self._model, traits, self._towers, pager, sizes.max_batch_tokens, self._text, self._seed
-            )
-        else:
-            self._engine = OlderEngine(self._model, sizes, self._cache_tokens, self._options.compile)
+        weight = self._model.get_input_embeddings().weight
+        pager = internals.Pager(traits.layers.cached, weight, sizes.page_size, self._cache_tokens, MAX_RUNNING)
+        self._engine = Engine(self._model, traits, self._towers, pager, sizes.max_batch_tokens, self._text, self._seed)
         return self._engine
 
-    def _step(self, engine: Engine | OlderEngine) -> None:
+    def _step(self, engine: Engine) -> None:
         ended, count = [], 0
         for number, token in engine.step():
             prompt, tokens = self._running[number]

@@ -72,6 +72,7 @@ def unwrapped(model: Any) -> Any:
 
 def examine(model: Any) -> Traits:
     """Raises ValueError for a model that cannot be served exactly. The answer is kept until the model changes."""
+    internals.require_names(internals.ATTENTION_NAMES)
     parts = [(type(m), *forward_hooks(m), "forward" in vars(m)) for m in model.get_decoder().modules()]
     stamp = (
         hash((*parts, *map(type, model.modules()))),
@@ -135,7 +136,6 @@ def is_lookup(embedding: Any) -> bool:
 
 
 class _Call(NamedTuple):
-    layer: object  # its index
     is_causal: bool
     mask: object
     options: dict[str, Any]
@@ -170,8 +170,7 @@ class _Run:
         layer = CachedLayer(shapes[0], shapes[1], 0) if shapes else None
         is_direct = stored is not None and stored[0] is k and stored[1] is v
         is_direct &= q.stride(3) == k.stride(3) == v.stride(3) == 1 and q.size(3) == v.size(3)
-        index, widths = getattr(module, "layer_idx", None), (q.size(3), v.size(3))
-        self.calls.append(_Call(index, is_causal, attention_mask, more, layer, is_direct, widths))
+        self.calls.append(_Call(is_causal, attention_mask, more, layer, is_direct, (q.size(3), v.size(3))))
         self.seen += [t[0].transpose(0, 1).flatten(1).clone() for t in (q, k)]
         return v.repeat_interleave(q.size(1) // v.size(1), 1).transpose(1, 2).contiguous()
 
@@ -209,7 +208,7 @@ def _examine(model: Any) -> Traits:
     if _gap(plain.seen, near) > 8 * rounding:
         raise RefusalError("it does not take a token's position from position_ids")
 
-    fed = _Run(model, cached=internals.HAS_PAGER, input_ids=ids, position_ids=positions)
+    fed = _Run(model, cached=True, input_ids=ids, position_ids=positions)
     takes_rows = isinstance(embedding, nn.Embedding) and is_lookup(embedding)
     try:
         # One row is no token's, or a model could find the ids again by their rows. The median passes over it.
@@ -289,10 +288,8 @@ def _length_limit(model: Any, ids: Tensor, near: list[Tensor]) -> tuple[int, str
 
 def _layers(calls: list[_Call], windows: list[int]) -> Layers:
     cached = [call.stored._replace(window=w) for call, w in zip(calls, windows, strict=True) if call.stored]
-    if internals.HAS_PAGER and not calls[0].stored:
+    if not calls[0].stored:
         raise RefusalError("its attention does not store keys and values through the cache")
-    if not internals.HAS_PAGER and len({call.layer for call in calls}) < len(calls):
-        raise RefusalError("a layer attends twice, and this transformers' cache has one place for each")
     fits_flash = all(
         call.widths[0] == call.widths[1]
         and kernels.fits_flash(call.widths[0])

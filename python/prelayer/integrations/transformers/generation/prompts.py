@@ -13,7 +13,6 @@ from prelayer._checks import bounded, bounded_each, show
 from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterRequest
 from prelayer.adapters.tensor_files import check_finite
-from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation.digests import digest_of
 from prelayer.integrations.transformers.generation.media import Item, Media, MediaReader
 from prelayer.integrations.transformers.generation.probe import Traits
@@ -87,9 +86,6 @@ class PromptMaker:
         rows = self._rows(request)
         offset = sum(len(tensor) for tensor in rows.values())
         self._check_length(offset + len(ids), new)
-        if not internals.HAS_PAGER and (request.media or sampling):
-            version = "{}.{}".format(*internals.PAGER_SINCE)
-            raise ValueError(f"{'media' if request.media else 'sampling'} needs transformers {version} or later")
         if rows or request.media:
             self._traits.require_rows(self._name, next(iter(rows), "media"))
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation import attention, fused, probe, tuning
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.rehearsal import own_logits, rehearse
@@ -26,18 +25,17 @@ def set_for_job(model: Any, traits: Traits, sizes: Sizes, text: Layout, compile:
     with ExitStack() as stack:
         for context in (torch.no_grad(), probe.evaluating(model), without_cudnn_attention(), _old_objects_frozen()):
             stack.enter_context(context)
-        if internals.HAS_PAGER:
-            if model.device.type == "cuda":
-                stack.enter_context(_on_own_stream(model.device))
-            expected = own_logits(model) if traits.waits_for_gpu is None else None
-            stack.enter_context(tuning.tuned(model, pages_single_tokens(traits, model.device), compile))
-            stack.enter_context(probe.attending_with(attention.NAME, model))
-            if expected is not None:
-                with probe.refusing(model), fused.at_any_size():
-                    traits.waits_for_gpu = rehearse(model, traits, sizes.page_size, text, expected)
-            _warn_if_slow(model, traits)
-            if compile:
-                stack.enter_context(tuning.compiled(model))
+        if model.device.type == "cuda":
+            stack.enter_context(_on_own_stream(model.device))
+        expected = own_logits(model) if traits.waits_for_gpu is None else None
+        stack.enter_context(tuning.tuned(model, pages_single_tokens(traits, model.device), compile))
+        stack.enter_context(probe.attending_with(attention.NAME, model))
+        if expected is not None:
+            with probe.refusing(model), fused.at_any_size():
+                traits.waits_for_gpu = rehearse(model, traits, sizes.page_size, text, expected)
+        _warn_if_slow(model, traits)
+        if compile:
+            stack.enter_context(tuning.compiled(model))
         yield
 
 

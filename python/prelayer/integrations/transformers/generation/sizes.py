@@ -22,11 +22,10 @@ class Sizes:
     def __init__(self, model: Any, traits: Traits, options: Options) -> None:
         weight = model.get_input_embeddings().weight
         free = _free_bytes(weight.device)
-        # transformers' own engine may attend under one mask, which grows with the square of a step.
-        usual = 256 if not internals.HAS_PAGER else 1024 if weight.is_cpu else 4096 if free < _ROOMY else 16384
+        usual = 1024 if weight.is_cpu else 4096 if free < _ROOMY else 16384
         self.max_batch_tokens = options.max_batch_tokens or usual
         self.page_size = options.page_size or 16
-        if options.page_size is None and weight.is_cuda and internals.HAS_PAGER:
+        if options.page_size is None and weight.is_cuda:
             self.page_size = kernels.FLASH_ATTN_PAGE if kernels.runs_flash(weight) and kernels.flash_attn() else 64
 
         layers = traits.layers.cached

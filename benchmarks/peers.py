@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent / ".peers"
+VLLM, SGLANG = "0.36.0", "1.0.1"
+ROOT = Path(__file__).resolve().parent.parent / ".peers" / f"vllm-{VLLM}-sglang-{SGLANG}"
 # What the tests of the vLLM plugin import whole.
 RUNNER_FILES = [
     "vllm/plugins/__init__.py",
@@ -37,7 +38,7 @@ CACHE_FILES = [
 ]
 SGLANG_CACHE_FILE = "sglang/kernels/ops/attention/fused_qk_rope_reshape_and_cache.py"
 SOURCES = {
-    "vllm==0.35.0": [
+    f"vllm=={VLLM}": [
         "vllm/model_executor/layers/fused_qk_norm_rope.py",
         "vllm/model_executor/models/qwen2_5_vl.py",
         "vllm/model_executor/models/utils.py",
@@ -46,7 +47,7 @@ SOURCES = {
         *ROTARY_LAYER_FILES,
         *RUNNER_FILES,
     ],
-    "sglang==1.0.1": ["sglang/kernels/ops/attention/rotary_triton.py", SGLANG_CACHE_FILE],
+    f"sglang=={SGLANG}": ["sglang/kernels/ops/attention/rotary_triton.py", SGLANG_CACHE_FILE],
 }
 
 
@@ -101,6 +102,9 @@ class Mapped:
         return torch.as_tensor(Mapped(host), device="cuda").view(host.dtype)
 
 
+PLATFORM = types.SimpleNamespace(get_accelerator_view_from_cpu_tensor=Mapped.view)
+
+
 @functools.cache
 def vllm_inputs() -> types.SimpleNamespace:
     """The GPU runner's RopeState and PromptEmbedsState, and its merge of media features."""
@@ -113,7 +117,7 @@ def vllm_inputs() -> types.SimpleNamespace:
         "vllm/v1/worker/gpu/buffer_utils.py",
         init_logger=logging.getLogger,
         is_uva_available=lambda: True,
-        get_accelerator_view_from_cpu_tensor=Mapped.view,
+        current_platform=PLATFORM,
         TORCH_DTYPE_TO_ARRAY_TYPECODE={torch.int32: "i", torch.int64: "q"},
         **kernels,
     )
@@ -121,7 +125,11 @@ def vllm_inputs() -> types.SimpleNamespace:
     shared = {"StagedWriteTensor": buffers.StagedWriteTensor, "UvaBackedTensor": buffers.UvaBackedTensor, **kernels}
     rope = definitions("vllm/v1/worker/gpu/mm/rope.py", SupportsMRoPE=object, **shared)
     embeds = definitions(
-        "vllm/v1/worker/gpu/model_states/prompt_embeds.py", async_tensor_h2d=upload.async_tensor_h2d, **shared
+        "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
+        async_tensor_h2d=upload.async_tensor_h2d,
+        is_pin_memory_available=lambda: True,
+        is_uva_available=lambda: True,
+        **shared,
     )
     merge = definitions("vllm/model_executor/models/utils.py", ("_flatten_embeddings", "_merge_multimodal_embeddings"))
     return types.SimpleNamespace(

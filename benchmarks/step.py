@@ -48,10 +48,11 @@ class Vllm:
         self.batch, self.weight = batch, weight
         self.buffer = weight.new_empty(MAX_TOKENS, HIDDEN)
         self.rope = admitted(self.code.RopeState, batch)
-        self.overlay = self.code.PromptEmbedsState(NUM_SLOTS, HIDDEN, DTYPE, weight.device)
+        self.overlay = self.code.PromptEmbedsState(NUM_SLOTS, HIDDEN, DTYPE, weight.device, free_after_prefill=False)
         for slot, request in batch.requests.items():
             rows = None if request.prompt_embeds is None else request.prompt_embeds.cpu()
-            self.overlay.add_request(slot, SimpleNamespace(req_id=slot, prompt_embeds=rows, prompt_is_token_ids=None))
+            new = SimpleNamespace(req_id=slot, prompt_embeds=rows, prompt_is_token_ids=None, prompt_embeds_offset=0)
+            self.overlay.add_request(slot, new)
         self.rope.apply_staged_writes()
         self.overlay.apply_staged_writes()
         # Its mask lives on the host, which no graph can capture. Replay grants it ready indices on the device.

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the tests that need a whole vLLM, on the CPU. Usage: test_vllm.sh PYTHON [pytest's arguments]
-# vLLM needs an older transformers, so it gets an environment of its own, laid over PYTHON's, which is only read.
+# vLLM gets an environment of its own, laid over PYTHON's, which is only read and supplies torch and transformers.
 # Its wheel's compiled parts, and torchvision's, load only beside a CUDA build of torch, so they are left out.
 set -eu
 base=$1

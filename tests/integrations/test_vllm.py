@@ -5,11 +5,12 @@ with and without the plugin, over the same random schedules. vllm_engine/ has th
 import importlib
 import importlib.metadata
 import itertools
-import logging
 import random
 import sys
+import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -68,7 +69,7 @@ def model_state(runner, weight):
         uses_mrope=True,
     )
     limits = SimpleNamespace(max_num_seqs=SLOTS, max_num_batched_tokens=TOKENS)
-    config = SimpleNamespace(model_config=model_config, scheduler_config=limits)
+    config = SimpleNamespace(model_config=model_config, scheduler_config=limits, kv_transfer_config=None)
     module = importlib.import_module(f"vllm.v1.worker.{runner}.model_states.default")
     return module.DefaultModelState(config, Model(weight), None, weight.device)
 
@@ -80,8 +81,18 @@ def new_request(req_id, ids, features=(), prompt_embeds=None, prompt_is_token_id
         mm_features=features,
         prompt_embeds=prompt_embeds,
         prompt_is_token_ids=prompt_is_token_ids,
+        prompt_embeds_offset=0,
         sampling_params=SimpleNamespace(position_delta=position_delta),
     )
+
+
+def stripped(request, num_computed):
+    """As the scheduler sends it after a prefix hit."""
+    sent = SimpleNamespace(**vars(request))
+    if request.prompt_embeds is not None:
+        sent.prompt_embeds, sent.prompt_embeds_offset = request.prompt_embeds[num_computed:], num_computed
+        sent.prompt_is_token_ids = request.prompt_is_token_ids and request.prompt_is_token_ids[num_computed:]
+    return sent
 
 
 def random_request(rng, number):
@@ -119,6 +130,9 @@ def step(state, runner, chunks, requests, padding=0):
         num_tokens_after_padding=len(ids) + padding,
         num_scheduled_tokens=torch.tensor(counts).numpy(),
         idx_mapping=tensor(list(firsts), torch.int64),
+        idx_mapping_np=torch.tensor(list(firsts)).numpy(),
+        num_computed_tokens_np=torch.tensor(list(firsts.values())).numpy(),
+        req_ids=[requests[slot].req_id for slot in firsts],
         query_start_loc=tensor([0, *itertools.accumulate(counts + [0] * padding)]),
         input_ids=tensor(ids + [0] * padding),
         positions=tensor([i for _, i in indices] + [0] * padding, torch.int64),
@@ -146,7 +160,7 @@ def run_schedule(state, runner, seed, num_steps):
             if slot not in requests and (not requests or rng.random() < 0.7):
                 requests[slot] = request = random_request(rng, next(numbers))
                 computed[slot] = rng.choice([0, rng.randrange(len(request.prefill_token_ids))])
-                state.add_request(slot, request)
+                state.add_request(slot, stripped(request, computed[slot]))
         for slot in earlier:
             if requests[slot].mm_features and rng.random() < 0.3:  # the calls of vLLM's pruner
                 old = state.rope_state.read_prefill_positions(slot, len(requests[slot].prefill_token_ids)).long()
@@ -217,7 +231,7 @@ OURS = [GpuRopeState, RunnerPromptEmbedsState, CpuRopeState]
 def test_the_plugin_is_active_only_when_asked_for(environment, active, imported_before, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    with vllm_mock("0.35.0+cpu"):
+    with vllm_mock(f"{peers.VLLM}+cpu"):
         if imported_before:
             classes_in_use()
         (entry_point,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="prelayer")
@@ -226,15 +240,21 @@ def test_the_plugin_is_active_only_when_asked_for(environment, active, imported_
         assert [cls is ours for cls, ours in zip(classes_in_use(), OURS, strict=True)] == [active] * 3
 
 
-@pytest.mark.parametrize("version", ["0.34.0", "0.35.1", "0.35.0rc1", "0.35.01", "dev"])
-def test_an_unknown_version_is_left_alone_and_told(version, monkeypatch):
-    monkeypatch.setenv("PRELAYER_VLLM", "1")
-    messages = []
-    monkeypatch.setattr(logging.getLogger("vllm.prelayer"), "handle", lambda r: messages.append(r.getMessage()))
+@pytest.mark.parametrize("version, words", [("0.35.0", "0.36 or later"), ("0.36.1", "_process_embeds is gone")])
+def test_a_vllm_without_the_names_stops_the_plugin_and_the_checks(version, words, monkeypatch):
+    """vllm_engine/ has a later release in which they stand."""
     with vllm_mock(version):
         assert not register()
+        monkeypatch.setenv("PRELAYER_VLLM", "1")
+        with pytest.raises(ImportError, match=f"prelayer's plugin .*{words}"):
+            register()
         assert not set(classes_in_use()) & set(OURS)
-    assert messages == [f"prelayer's plugin knows vLLM 0.35.0, but this is {version}: nothing was changed"]
+        with pytest.raises(ImportError, match=f"prelayer's check of requests .*{words}"):
+            soft_prompt_request(torch.ones(2, 4), [1])
+    with vllm_mock(version):
+        soft_prompt_request(torch.ones(2, 4), [1])
+        with pytest.raises(ImportError, match=words):
+            importlib.import_module("vllm")
 
 
 @pytest.mark.parametrize("name", ["PRELAYER_VLLM", "PRELAYER_VLLM_ROTARY"])
@@ -295,6 +315,27 @@ def test_the_runners_prompt_embeds_come_and_go(device):
     assert torch.equal(overlaid(), torch.stack([rows[0], torch.zeros(4), rows[2]]))
     state.remove_request("a")
     assert not overlaid().any()
+
+
+@pytest.mark.parametrize("frees", [False, True])
+@pytest.mark.parametrize("mask", [None, [False, True, False, False, True, False]])
+@pytest.mark.parametrize("offset", [0, 1, 3, 6])
+def test_rows_start_at_their_offset_and_go_with_the_last_chunk(device, offset, mask, frees):
+    state, rows = RunnerPromptEmbedsState(2, 4, torch.float32, device, free_after_prefill=frees), torch.randn(6, 4)
+    expected = torch.cat([rows * ~torch.tensor(mask or [False] * 6)[:, None], torch.zeros(2, 4)])
+    request = stripped(
+        new_request("a", [0] * 6, prompt_embeds=rows.to(device, copy=True), prompt_is_token_ids=mask), offset
+    )
+    storage = weakref.ref(request.prompt_embeds.untyped_storage())
+    state.add_request(1, request)
+    del request
+    for first in range(offset, 7, 2):
+        slots, starts, computed = (torch.tensor(values, device=device) for values in ([1], [0, 2], [0, first]))
+        batch = SimpleNamespace(num_reqs=1, idx_mapping=slots, query_start_loc=starts, idx_mapping_np=np.array([1]))
+        batch.num_computed_tokens_np, batch.num_scheduled_tokens = np.array([first]), np.array([2])
+        state.apply(batch, computed, embeds := torch.zeros(2, 4, device=device))
+        assert torch.equal(embeds.cpu(), expected[first : first + 2])
+        assert offset == 6 or (storage() is None) == (frees and first + 2 >= 6)
 
 
 @pytest.mark.gpu

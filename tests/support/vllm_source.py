@@ -57,7 +57,7 @@ def vllm_source(device):
     triton = pytest.importorskip("triton") if device.type == "cuda" else MagicMock()
     upload = peers.definitions(_UTILITIES, ("async_tensor_h2d",), np=numpy, PIN_MEMORY=device.type == "cuda")
     members = {
-        "vllm": {"__version__": "0.35.0", "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
+        "vllm": {"__version__": peers.VLLM, "_cpu_ops": SimpleNamespace(prepare_mrope_positions_cpu=_dense_positions)},
         "vllm.distributed.kv_transfer.kv_connector.utils": {
             "get_transferred_mrope_position_delta": lambda config, sampling_params: sampling_params.position_delta
         },
@@ -65,20 +65,20 @@ def vllm_source(device):
         "vllm.logger": {"init_logger": logging.getLogger},
         "vllm.model_executor.models.interfaces": {"SupportsMRoPE": object},
         "vllm.triton_utils": {"triton": triton, "tl": triton.language},
-        "vllm.utils.platform_utils": {"is_uva_available": lambda: True},
+        "vllm.utils.platform_utils": {"is_uva_available": lambda: True, "is_pin_memory_available": lambda: True},
+        "vllm.platforms": {"current_platform": peers.PLATFORM},
         "vllm.utils.torch_utils": {
             "TORCH_DTYPE_TO_ARRAY_TYPECODE": {torch.int32: "i", torch.int64: "q"},
             "async_tensor_h2d": upload.async_tensor_h2d,
-            "get_accelerator_view_from_cpu_tensor": peers.Mapped.view,
         },
     }
     with _importable(members, peers.RUNNER_FILES):
         yield
 
 
-def vllm_mock(version):
-    """A vLLM in which every name is a mock, for tests that need no source."""
-    return _importable({"vllm": {"__version__": version}}, ())
+def vllm_mock(version=peers.VLLM, folder="no-such-folder"):
+    """A vLLM in which every name is a mock, for tests that need no source. It says that its own is in `folder`."""
+    return _importable({"vllm": {"__version__": version, "__path__": [f"{folder}/vllm"]}}, ())
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ import json
 
 from prelayer._checks import show
 from prelayer.cli.terminal import positive
-from prelayer.integrations.vllm import internals
 from prelayer.integrations.vllm.catalogue import Source
+from prelayer.integrations.vllm.server import start
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("vllm") is None:
-        raise ImportError(f"prelayer serve needs vLLM {internals.VERSION}: install prelayer in vLLM's environment")
-    internals.serve(args.other_flags, args.prompt_adapters, args.max_prompt_adapters, args.max_prompt_adapter_token)
+        raise ImportError("prelayer serve needs vLLM: install prelayer in vLLM's environment")
+    start.serve(args.other_flags, args.prompt_adapters, args.max_prompt_adapters, args.max_prompt_adapter_token)
     return 0
 
 

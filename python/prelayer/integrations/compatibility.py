@@ -7,6 +7,7 @@ import ast
 import contextlib
 import functools
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -33,6 +34,10 @@ class Replaces(NamedTuple):
 
 
 Needs = tuple[Uses | Replaces, ...]
+
+
+def members(module: str, cls: str, *names: str) -> Uses:
+    return Uses(module, tuple(re.sub("^(async )?", rf"\1{cls}.", name) for name in names))
 
 
 def require(package: ModuleType, tested: str, needs: Needs, user: str) -> None:

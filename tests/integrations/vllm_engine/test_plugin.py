@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from prelayer import __version__
-from support.whole_vllm.jobs import rotations, run_engine
+from support.whole_vllm.jobs import as_release, rotations, run_engine
 from support.whole_vllm.models import save_model
 from support.whole_vllm.processes import apart
 
@@ -21,7 +21,8 @@ def plain(qwen2_5):
 
 @pytest.fixture(scope="module")
 def plugin(qwen2_5):
-    return apart(PLAIN | STATES, run_engine, qwen2_5, odd=True)
+    """Under a later number, so that it goes by the names."""
+    return apart(PLAIN | STATES, as_release, "0.37.0", run_engine, qwen2_5, odd=True)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from support import adapter_path
 from support.adapters import saved_adapter
-from support.whole_vllm.jobs import failed_starts
+from support.whole_vllm.jobs import as_release, failed_starts
 from support.whole_vllm.models import VOCABULARY, Peft, random_rows
 from support.whole_vllm.processes import KEY, PATIENCE, Server, apart, serve_flags
 
@@ -47,9 +47,12 @@ def server(qwen2_5, folder, peft):
     arguments = [qwen2_5, "--enable-prompt-adapter", "--prompt-adapters", *adapters, "--max-prompt-adapters", "2"]
     options = {"served_model_name": "base", "max_num_seqs": 16, "enable_prompt_tokens_details": True}
     options["enable_scale_out"] = True  # for more routes
-    with Server(folder / "log", arguments, {"PRELAYER_VLLM": "1"}, **options).running() as server:
+    with Server(
+        folder / "log", arguments, {"PRELAYER_VLLM": "1", "VLLM_USE_RUST_FRONTEND": "auto"}, **options
+    ).running() as server:
         yield server
         assert server.http.get("/health").status_code == 200
+        assert "frontend=python mode=forced" in server.log.read_text()
 
 
 def complete(server, name, prompt=TEXT, extra=IDS, **options):
@@ -269,8 +272,11 @@ def test_a_bad_adapter_stops_the_start_by_name(qwen2_5, folder, peft, tmp_path):
         "the model or another": [good, "--served-model-name", "bad"],
     }
     start = [qwen2_5, *serve_flags(), "--prompt-adapters", f"fine={folder / 'one'}"]
-    *results, grpc = apart({}, failed_starts, [start + more for more in (*cases.values(), ["--grpc"])])
+    commands = [start + more for more in (*cases.values(), ["--grpc"], ["--grpc-port", "1"])]
+    *results, grpc, grpc_port = apart({}, as_release, "0.36.1", failed_starts, commands)
+    (rust,) = apart({"VLLM_USE_RUST_FRONTEND": "1"}, failed_starts, [start])
     for words, (status, line) in zip(cases, results, strict=True):
         assert status == 1
         assert re.match(f"prelayer: error: prompt adapter 'bad': .*{words}", line)
-    assert "--grpc cannot go with --prompt-adapters" in grpc[1]
+    for name, (_, line) in {"--grpc": grpc, "--grpc-port": grpc_port, "VLLM_USE_RUST_FRONTEND": rust}.items():
+        assert f"{name} cannot go with --prompt-adapters" in line

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import vllm
 from PIL import Image
 from prelayer.cli import main
 from prelayer.integrations.vllm import soft_prompt_request
@@ -107,6 +108,11 @@ def run_engine(model, odd=False, **options):
         )
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def as_release(version, function, *args, **kwargs):
+    vllm.__version__ = version
+    return function(*args, **kwargs)
 
 
 def rotations(layers):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
-from prelayer.integrations.compatibility import Needs, Uses, require
+from prelayer.integrations.compatibility import Needs, members, require
 
 RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 TESTED = "5.27.1"
@@ -27,48 +27,41 @@ _ALLOCATOR = (
     *("block_table", "block_physical_stride", "_kv_token_views", "_kv_page_views"),
 )
 
-
-def _members(module: str, cls: str, *members: str) -> Uses:
-    return Uses(module, tuple(f"{cls}.{member}" for member in members))
-
-
 ATTENTION_NAMES: Needs = (
-    _members("transformers.configuration_utils", "PreTrainedConfig", "_attn_implementation_internal"),
+    members("transformers.configuration_utils", "PreTrainedConfig", "_attn_implementation_internal"),
 )
 PAGER_NAMES: Needs = (
-    _members(
+    members(
         "transformers.generation.configuration_utils",
         "ContinuousBatchingConfig",
         *("page_size", "num_blocks", "max_batch_tokens", "max_blocks_per_request"),
     ),
-    _members(
+    members(
         f"{_BATCHING}.cache",
         "PagedAttentionCache",
         "__init__(config, continuous_batching_config, device, cached_tensor_meta, dtype)",
         *("can_store_request_tokens(state, request_len)", "mark_complete_blocks(state, complete_blocks)"),
         "layer_to_allocator",
     ),
-    _members(f"{_BATCHING}.cache_allocators.full_attention", "FullAttentionCacheAllocator", *_ALLOCATOR),
-    _members(f"{_BATCHING}.cache_allocators.sliding_attention", "SlidingAttentionCacheAllocator", *_ALLOCATOR),
-    _members(f"{_BATCHING}.cache_allocators.compressed_latents", "MLACacheAllocator", *_ALLOCATOR),
-    _members(f"{_BATCHING}.distributed", "DistributedHelper", "__init__(device_mesh, cpu_group_timeout)"),
-    _members(
+    members(f"{_BATCHING}.cache_allocators.full_attention", "FullAttentionCacheAllocator", *_ALLOCATOR),
+    members(f"{_BATCHING}.cache_allocators.sliding_attention", "SlidingAttentionCacheAllocator", *_ALLOCATOR),
+    members(f"{_BATCHING}.cache_allocators.compressed_latents", "MLACacheAllocator", *_ALLOCATOR),
+    members(f"{_BATCHING}.distributed", "DistributedHelper", "__init__(device_mesh, cpu_group_timeout)"),
+    members(
         f"{_BATCHING}.offloading_manager",
         "OffloadingManager",
         "__init__(cache, scheduler, cpu_offload_space_gib, safety_threshold, compute_stream, distributed_helper)",
         "offload_requests()",
     ),
-    _members(
+    members(
         f"{_BATCHING}.requests",
         "RequestState",
         *("request_id", "initial_tokens", "max_new_tokens", "position_offset", "tokens_to_process"),
         *("generated_tokens", "status"),
     ),
-    _members(f"{_BATCHING}.requests", "RequestStatus", "FINISHED"),
-    _members(
-        f"{_BATCHING}.requests", "FutureRequestState", "state", "has_new_token", "complete_blocks", "query_length"
-    ),
-    _members(
+    members(f"{_BATCHING}.requests", "RequestStatus", "FINISHED"),
+    members(f"{_BATCHING}.requests", "FutureRequestState", "state", "has_new_token", "complete_blocks", "query_length"),
+    members(
         f"{_BATCHING}.scheduler",
         "FIFOScheduler",
         *("__init__(cache, safety_margin, max_requests_per_batch)", "schedule_batch(token_budget, cache_budget)"),

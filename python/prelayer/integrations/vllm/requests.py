@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from prelayer._checks import INT32_MAX, bounded_each, show
 from prelayer.adapters.peft import load_soft_prompt
+from prelayer.integrations.vllm.checks import check_requests
 from prelayer.integrations.vllm.embeds import PLACEHOLDER_ID, padded
-from prelayer.integrations.vllm.internals import check_requests
 from prelayer.state.input_state import checked_scale
 from prelayer.state.rows import check_rows
 

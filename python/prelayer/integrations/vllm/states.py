@@ -1,4 +1,4 @@
-"""The drop-in states, fitted to what vLLM 0.35's runners call."""
+"""The drop-in states, fitted to what vLLM's runners call."""
 
 import struct
 from collections.abc import Sequence

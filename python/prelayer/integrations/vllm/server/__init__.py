@@ -1,0 +1,1 @@
+"""vLLM's OpenAI server, with each soft prompt as a model name."""

@@ -77,6 +77,7 @@ def pages_of(folder: str, options: dict[str, Any]) -> dict[str, Any]:
     drafts = count and {"method": "ngram", "num_speculative_tokens": count, "prompt_lookup_max": 2}
     arguments = EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True, speculative_config=drafts, **dtypes)
     arguments.enable_prefix_caching, arguments.language_model_only = False, True
+    arguments.max_num_batched_tokens = 2**21  # under latent attention, the CPU platform needs a whole prompt in a step
     config = arguments.create_engine_config()
     cache = config.cache_config
     cache.block_size, cache.cache_dtype = 16, options.get("cache_dtype", "auto")

@@ -12,7 +12,12 @@ CASES = [
     for result in case["results"]
 ]
 KEEP_THEIR_PREFIX_CACHING = ("FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2", "Qwen3Next", "Lfm2For", "Lfm2Vl")
-UNCOUNTED_DRAFTS = ("Lfm2", "Zaya")
+UNCOUNTED_DRAFTS = "Lfm2"
+
+
+def sizes(shape):
+    """The order of a state's axes, and any of length 1, are the engine's choice."""
+    return sorted(size for size in shape if size != 1)
 
 
 @pytest.mark.parametrize("fields, theirs", CASES)
@@ -21,8 +26,8 @@ def test_pages_equal_those_of_vllm(fields, theirs):
     if name.startswith(UNCOUNTED_DRAFTS):
         options.pop("num_speculative_tokens", None)
     config = load_config(fields, **options)
-    ours = [(sorted(state.shape), state.dtype) for state in state_shapes(config)]
-    assert ours == [(sorted(shape), dtype) for shape, dtype in theirs["states"]]
+    ours = [(sizes(state.shape), state.dtype) for state in state_shapes(config)]
+    assert ours == [(sizes(shape), dtype) for shape, dtype in theirs["states"]]
     cache = config.cache_config
     if options.get("enable_prefix_caching") and name.startswith(KEEP_THEIR_PREFIX_CACHING):
         text = config.model_config.hf_text_config

@@ -175,7 +175,8 @@ def _zaya(hf: HFConfig, setup: Setup) -> list[State]:
     heads, size = hf.need_int("num_key_value_heads"), _head_size(hf)
     reach = hf.need_int("cca_time0") + hf.need_int("cca_time1") - 1
     window = setup.window(reach, (hf.need_int("num_attention_heads") + heads) * size)
-    return [window, State((heads * size // 2,), setup.conv_dtype)]
+    drafts = setup.num_speculative_tokens  # any of which may turn out to be the token before
+    return [window, State((1 + drafts, heads * size // 2) if drafts else (heads * size // 2,), setup.conv_dtype)]
 
 
 def _doubled_head(hf: HFConfig) -> int:

@@ -6,8 +6,8 @@ INSTALLED := .venv/.prelayer-installed
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SANITIZE_TESTS := $(patsubst %,tests/ops/test_%.py,bad_input direct merge_embeds) tests/positions \
-	$(patsubst %,tests/state/test_%.py,admission results step_properties) $(wildcard tests/state/test_stress_*.py) \
-	tests/rotary/test_rotary.py tests/rotary/test_cache.py
+	$(patsubst %,tests/state/test_%.py,admission media results step_properties) $(wildcard tests/state/test_stress_*.py) \
+	$(patsubst %,tests/rotary/test_%.py,cache gradients rotary)
 
 .PHONY: demo peers test test-vllm stress sanitize lint format bench dist check-dist check-versions clean
 

@@ -19,6 +19,7 @@ SUITES = (
     "step",
     "memory",
     "rotary",
+    "gradients",
     "shapes",
     "cache",
     "positions",

@@ -19,18 +19,22 @@ CONFIG = Qwen3VLTextConfig(
 )
 
 
-def _rotate_as_transformers(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+def rotate_as_transformers(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     return qwen.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
 
 
-def _rotate_by_flip(q: Tensor, k: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor, ...]:
+def rotate_by_flip(q: Tensor, k: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor, ...]:
     """Without a `cat`, for which Inductor allocates on a CPU."""
     cos, sin = (x.unflatten(-1, (1, 2, -1)) for x in (cos, signed_sin))
     halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
     return tuple((x * cos + x.flip(-2) * sin).flatten(-2) for x in halves)
 
 
-def _copy_of(function: Call) -> Call:
+def signed(sin: Tensor) -> Tensor:
+    return sin * torch.tensor([-1, 1]).repeat_interleave(HEAD_DIM // 2).to(sin)
+
+
+def copy_of(function: Call) -> Call:
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
 
 
@@ -62,14 +66,13 @@ class Case:
             return (buffers[0].copy_(q), buffers[1].copy_(k)) if buffers else (q, k)
 
         buffers = torch.empty_like(q), torch.empty_like(k)
-        signed_sin = sin * torch.tensor([-1, 1]).repeat_interleave(HEAD_DIM // 2).to(sin)
         compile_ = functools.partial(torch.compile, fullgraph=True, dynamic=False)
         return tuple(
             # A copy of the code for each, or a call would first fail the guards of the others' graphs.
-            functools.partial(compile_(_copy_of(layer), options=options), into, rotate, q, k, cos, sine)
+            functools.partial(compile_(copy_of(layer), options=options), into, rotate, q, k, cos, sine)
             for options in ({}, {"coordinate_descent_tuning": True})[: 1 + q.is_cuda]
             for into in ((), buffers)
-            for rotate, sine in ((_rotate_as_transformers, sin), (_rotate_by_flip, signed_sin))
+            for rotate, sine in ((rotate_as_transformers, sin), (rotate_by_flip, signed(sin)))
         )
 
     def triton(self, *norms: Tensor) -> Call:
@@ -89,7 +92,7 @@ class Case:
             )
         else:
             contenders["prelayer, new tensors"] = functools.partial(self.rope, *arguments)
-            contenders["transformers"] = functools.partial(_rotate_as_transformers, *self.given())
+            contenders["transformers"] = functools.partial(rotate_as_transformers, *self.given())
         return {**contenders, "torch.compile": self.compiled(normed=False)}
 
     def normed(self) -> dict[str, Contender]:

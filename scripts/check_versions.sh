@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-for versions in "torch==2.10.0 safetensors==0.5.0" "torch==2.14.1 safetensors==0.7.0"; do
+for versions in "torch==2.10.0 safetensors==0.5.0" "torch==2.16.0 safetensors==0.7.0"; do
   echo "== $versions"
   "$1" -m venv --clear "$work/venv"
   python=$work/venv/bin/python
@@ -18,5 +18,7 @@ for versions in "torch==2.10.0 safetensors==0.5.0" "torch==2.14.1 safetensors==0
   (cd "$root" && "$python" -m pytest -q -m "not weights" tests/adapters/test_files.py tests/adapters/test_limits.py \
     tests/state/test_step_properties.py tests/state/test_results.py \
     tests/ops/test_bad_input.py tests/ops/test_direct.py tests/ops/test_merge_embeds.py tests/rotary/test_rotary.py \
-    tests/rotary/test_compiled_views.py)
+    tests/rotary/test_buffers.py tests/rotary/test_compiled_views.py tests/rotary/test_dtensor.py \
+    tests/rotary/test_gradients.py tests/ops/test_fuzz_compiled.py tests/ops/test_toolchain.py \
+    tests/state/test_media.py)
 done

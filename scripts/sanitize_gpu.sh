@@ -10,5 +10,5 @@ for tool in "$@"; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name kns=prelayer \
     "${PYTHON:-python}" -m pytest -q -m "gpu and not compiles" -k "not graph_replay" --tb=short \
     ${TESTS:-tests/ops/test_bad_input.py tests/state/test_step_properties.py tests/rotary/test_rotary.py \
-      tests/rotary/test_cache.py}
+      tests/rotary/test_cache.py tests/rotary/test_gradients.py tests/state/test_media.py}
 done

@@ -169,7 +169,7 @@ def as_nodes(before: fx.Node, numbers: Sequence[Any]) -> list[Any]:
     """Constants as they are, and for symbolic integers, arithmetic on the nodes that come `before` in the graph."""
     evaluate = _need("torch.utils._sympy.interp", "sympy_interp")
     arithmetic = _need("torch.utils._sympy.reference", "PythonReferenceAnalysis")
-    tracer, known = fx.proxy.GraphAppendingTracer(before.graph), {}
+    tracer, known = fx.proxy.GraphAppendingTracer(before.graph), dict[Any, fx.Proxy]()
     for node in itertools.takewhile(lambda node: node is not before, before.graph.nodes):
         if isinstance(value := node.meta.get("example_value"), torch.SymInt):
             known.setdefault(value.node.expr, fx.Proxy(node, tracer))

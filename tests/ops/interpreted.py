@@ -164,7 +164,7 @@ def test_norms_with_gradients(name):
 
 
 def test_slots_of_a_batch():
-    cache.test_a_static_cache_stores_every_sequence(CPU, "odd", "transposed", torch.float16)
+    cache.test_a_static_cache_stores_every_sequence(CPU, "odd", "transposed")
 
 
 @pytest.mark.parametrize("heads_first", [False, True])

@@ -168,9 +168,9 @@ def test_slots_may_be_few_narrow_and_strided(device, name, count):
 
 @pytest.mark.parametrize("name", ["plain", "odd"])
 @pytest.mark.parametrize("form", ["[batch, n]", "columns of a wider table", "transposed", "flat"])
-def test_a_static_cache_stores_every_sequence(device, name, form, dtype=torch.bfloat16):
+def test_a_static_cache_stores_every_sequence(device, name, form):
     rope, input_pos = Rotary(**LAYOUTS[name], device=device), torch.arange(2, 7, device=device)
-    q, k, v = (torch.randn(3, heads, 5, rope.head_size).to(device, dtype) for heads in (4, 2, 2))
+    q, k, v = (torch.randn(3, heads, 5, rope.head_size).to(device, torch.float16) for heads in (4, 2, 2))
     caches, expected = (q.new_zeros(2, 3, 2, 9, rope.head_size) for _ in range(2))
     expected[0][:, :, input_pos], expected[1][:, :, input_pos] = rope(input_pos, k)[0], v
     slots = torch.arange(3, device=device)[:, None] * 9 + input_pos

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import show
-from prelayer._torch import forward_hooks
+from prelayer._torch import forward_hooks, holds
 from prelayer.adapters.positions import hook_positions
 from prelayer.ops.direct import fastest
 from prelayer.state.admission import Admission
@@ -167,7 +167,7 @@ class Overlay(HoldsAddresses):
         return contextlib.nullcontext() if self._place.stream is None else torch.cuda.stream(self._place.stream)
 
     def _token_slots(self, count: int) -> Tensor:
-        if count > self._max_tokens:
+        if not holds(count <= self._max_tokens):
             raise ValueError(f"the batch has {count} tokens, but max_num_batched_tokens is {self._max_tokens}")
         if not torch.compiler.is_compiling() and count < self._length:
             raise ValueError(

@@ -41,7 +41,7 @@ def is_exporting_onnx() -> bool:
 
 def is_tracing_for_onnx() -> bool:
     """The older exporter records an op before any of its kernels runs."""
-    return torch.jit.is_tracing() and is_exporting_onnx()
+    return torch.jit.is_tracing() and is_exporting_onnx()  # type: ignore[attr-defined]
 
 
 def register_functional(

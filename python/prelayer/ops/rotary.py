@@ -23,7 +23,7 @@ def apply_rope(positions: Tensor, q: Tensor, k: Tensor | None, *rest: Any) -> tu
     """
     arguments = positions, q, k, *rest
     if is_distributed(q) or is_distributed(k):
-        return rotate_shards(apply_rope, *arguments)
+        return rotate_shards(apply_rope, positions, q, k, *rest)
     if direct.is_watched() or not _suits_kernel(q, k):
         # The op chooses its decomposition itself, except in these two cases.
         is_double = q.dtype == torch.float64 and torch.is_inference_mode_enabled()
@@ -76,7 +76,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _checked(name: str, *arguments: Any) -> Any:
-    if not (torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()):
+    if not (torch.compiler.is_dynamo_compiling() or derivatives.is_tracing_for_onnx()):
         check(**arguments_of(name, arguments))
     return getattr(decompositions, name)(*arguments)
 

@@ -252,7 +252,7 @@ class Rotary(nn.Module):
             if x.dim() > max(positions.dim(), 2) or x.size(-1) == self.rotary_dim:  # not a row of several heads
                 width = x.size(-1)
             offset = width - self.rotary_dim
-        buffers = self._buffers  # attribute access on a module costs a microsecond each
+        buffers: Any = self._buffers  # attribute access on a module costs a microsecond each
         frequencies, axes = buffers["inv_freq"], buffers["axes"]
         if axes.is_meta and not x.is_meta:
             frequencies, axes = self._materialized(x.device)

@@ -72,9 +72,9 @@ def _is_flat_batch(
             return False
         if same(n, q.size(1)) and (heads_first is not None or same(n, q.size(0))):
             raise ValueError(
-                f"q has shape {list(q.shape)}, but with rotates_tail a row of {q.size(2)} may be one head or several of "
-                f"{head_size}: pass heads_first=False for [n, heads, head_dim], or positions as [dims, batch, n] for "
-                "[batch, n, heads * head_dim]"
+                f"q has shape {list(q.shape)}, but with rotates_tail a row of {q.size(2)} may be one head or several "
+                f"of {head_size}: pass heads_first=False for [n, heads, head_dim], or positions as [dims, batch, n] "
+                "for [batch, n, heads * head_dim]"
             )
     return same(n, q.size(1)) and (positions.dim() == 2 or any_width or not is_one_head)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import INT32_MAX, bounded, show
-from prelayer._torch import outside_graphs
+from prelayer._torch import holds, outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.ops.faults import raise_from_op
 from prelayer.ops.tables import ROW_SPAN
@@ -100,7 +100,7 @@ class PromptEmbedsState(HoldsAddresses):
         if inputs_embeds.requires_grad and torch.is_grad_enabled():
             raise ValueError("inputs_embeds needs gradients, which apply cannot give: use torch.no_grad()")
         num_reqs, slots, starts = input_batch.num_reqs, input_batch.idx_mapping, input_batch.query_start_loc
-        if not 0 <= num_reqs <= len(slots):
+        if not (holds(num_reqs >= 0) and holds(num_reqs <= len(slots))):
             raise ValueError(f"num_reqs is {num_reqs}, but idx_mapping has {len(slots)} entries")
         try:
             if torch.compiler.is_compiling() or num_reqs != len(slots) or num_reqs + 1 != len(starts):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import MAX_DIMS, bounded, show, whole
-from prelayer._torch import outside_graphs
+from prelayer._torch import holds, outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.ops.faults import raise_from_op
 from prelayer.positions.inputs.positions import checked_delta, checked_positions
@@ -114,7 +114,7 @@ class RopeState(HoldsAddresses):
     def get_positions(self, num_tokens: int) -> Tensor:
         if not isinstance(num_tokens, int | torch.SymInt):
             num_tokens = whole("num_tokens", num_tokens)
-        if not 0 <= num_tokens <= self.max_num_tokens:
+        if not (holds(num_tokens >= 0) and holds(num_tokens <= self.max_num_tokens)):
             raise ValueError(f"num_tokens must be from 0 to {self.max_num_tokens} (max_num_tokens), got {num_tokens}")
         return self.positions[:, :num_tokens]
 

@@ -36,7 +36,8 @@ class _Backend:
             if isinstance(graph, fx.GraphModule):
                 graph.recompile()
         # The keys of Inductor's caches know neither which inputs alias nor which prelayer traced the graph.
-        with torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} prelayer {__version__}"):
+        config: Any = torch.compiler.config
+        with config.patch(cache_key_tag=f"{config.cache_key_tag} prelayer {__version__}"):
             return separated.caller(self.backend(module, separated.examples))
 
 

@@ -127,7 +127,8 @@ class Inputs:
         return node
 
     def _first_op(self) -> fx.Node:
-        return next(node for node in self._graph.nodes if node.op != "placeholder")
+        first: fx.Node = next(node for node in self._graph.nodes if node.op != "placeholder")
+        return first
 
     def _view(self, base: fx.Node, x: Tensor, offset: Any, before: fx.Node) -> fx.Node:
         """`offset` is in bytes. A wider element is first a row of the narrow ones."""

@@ -80,6 +80,7 @@ PRELAYER_INLINE bool tables_usable(const Step& step) {
 struct RowSource {
   const char* data = nullptr;
   bool from_weight = false;
+  bool is_missing = false;  // it is media whose features are not set
 };
 
 // `weight_row` is look_up(id), or null in the overlay. The request's slot is valid.
@@ -88,7 +89,7 @@ PRELAYER_INLINE RowSource row_source(const Step& step, const Request& request, i
   const int64_t index = step.batch.index_of(request, token);
   if (index < 0) return {};
   if (const RowSpan span = entry.nearest(index); span.covers(index)) {
-    return {step.write_rows ? span.row(index) : nullptr, false};
+    return {step.write_rows ? span.row(index) : nullptr, false, span.data == nullptr};
   }
   return {weight_row, weight_row != nullptr};
 }
@@ -146,17 +147,11 @@ PRELAYER_INLINE Fault visit_token(const Step& step, const Request& request, int3
   if constexpr (op == Op::kPrepareInputs || op == Op::kPreparePositions) {
     entry = step.position_table[request.slot];
   }
-  [[maybe_unused]] const int32_t lacks_rows =
-      op == Op::kPrepareInputs ? step.row_table.entry(request.slot).lacks_rows : 0;
   const int64_t index = step.batch.index_of(request, token);
   if (index < 0) return kBadIndex;
   if constexpr (op == Op::kPrepareInputs) {
     const bool known = id >= 0 && (step.sharded || id < step.vocab_stop);
-    if (!known || lacks_rows) {
-      const RowSpan span = step.row_table[request.slot].nearest(index);
-      if (span.covers(index) && span.data == nullptr) return kMissingRow;
-      if (!span.covers(index) && !known) return kBadId;
-    }
+    if (!known && !step.row_table[request.slot].nearest(index).covers(index)) return kBadId;
   }
   if constexpr (op == Op::kOverlayEmbeds) {
     return kNoFault;

@@ -45,7 +45,7 @@ struct RowSpan {
 
 struct alignas(16) RowEntry {
   int32_t faults;
-  int32_t lacks_rows;  // whether any span has no data
+  int32_t lacks_rows;  // whether any span has no data, which spares a CPU the search for one
   int32_t num_later;
   int32_t end;           // stop of the last span
   const RowSpan* later;  // the spans after the first, ascending

@@ -3,6 +3,8 @@
 import importlib
 import re
 import runpy
+import sys
+import types
 
 import prelayer
 import pytest
@@ -20,8 +22,9 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("code, output", SNIPPETS)
-def test_snippets_print_what_the_page_shows(code, output, capsys):
-    exec(code, {"__name__": "snippet"})
+def test_snippets_print_what_the_page_shows(code, output, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "snippet", module := types.ModuleType("snippet"))  # for Dynamo to import
+    exec(code, vars(module))
     assert capsys.readouterr().out == output
 
 

@@ -113,9 +113,12 @@ void validate(const Step& step) {
   for (int32_t b = 0; b < batch.num_reqs; ++b) {
     const Request request = batch[b];
     if (!batch.offsets_fit(b, request) || slots.contains(request.slot)) continue;
+    const bool lacks_rows =
+        op == Op::kPrepareInputs && batch.has_slot(request.slot) && step.row_table.entry(request.slot).lacks_rows;
     for (auto token = static_cast<int32_t>(request.start); token < request.stop; ++token) {
       const int64_t id = op == Op::kPrepareInputs ? step.input_ids[token] : 0;
-      const Fault fault = visit_token<op>(step, request, token, id, [](int, Position) {});
+      Fault fault = visit_token<op>(step, request, token, id, [](int, Position) {});
+      if (lacks_rows && fault == kNoFault && row_source(step, request, token, nullptr).is_missing) fault = kMissingRow;
       if (fault == kNoFault) continue;
       if (problem.empty()) problem = describe(step, fault, b, token);
       blame(request.slot);

@@ -2,7 +2,7 @@
 // copy, as if the rows were one array.
 #pragma once
 
-#include "../step.h"
+#include "faults.cuh"
 #include "overlap.cuh"
 #include "packs.cuh"
 
@@ -46,7 +46,11 @@ __device__ __forceinline__ RowSource find_source(const Step& step, int32_t first
     if (missed) request = batch[b = found];
   }
   request = batch.owner(token, b, request);
-  return usable && batch.has_slot(request.slot) ? row_source(step, request, token, step.look_up(id)) : RowSource{};
+  if (!usable || !batch.has_slot(request.slot)) return {};
+  const RowSource source = row_source(step, request, token, step.look_up(id));
+  // Here the span is at hand. The thread that checks all else of a token would have to wait for it.
+  if (op == Op::kPrepareInputs && source.is_missing) report<op>(step, kMissingRow, request.slot);
+  return source;
 }
 
 // For odd sizes, unaligned rows and strided columns.

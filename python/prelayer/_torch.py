@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 # The first state imports torch._dynamo and with it the module below, whose default arguments keep the default process
 # group. Its threads would outlive destroy_process_group and could abort the exit, so import it while there is no group.
@@ -29,10 +30,8 @@ def _find(name: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-def may_have_tangents() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
-
-
+# False only while no level of forward mode is open. Every direct call asks, so it is no Python function.
+may_have_tangents = functools.partial(vars(forward_ad).items().isdisjoint, [("_current_level", -1)])
 # Each returns something true while a mode, a transform, a tracer, the profiler or forward mode needs to see ops.
 OBSERVERS = [
     _find("_C._is_torch_function_mode_enabled"),
@@ -191,8 +190,8 @@ def is_exporting() -> bool:
 
 def holds(condition: Any) -> bool:
     """A condition on sizes. Where a compiler may not look at them, it is checked when the graph runs."""
-    if not torch.compiler.is_compiling():
-        return bool(condition)
+    if not is_dynamo_compiling() and type(condition) is bool:
+        return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
     if not guard_or_true(condition):

@@ -28,10 +28,10 @@ def check_step(device, spans, first=0, count=14, raises_at_once=None):
             state.prepare(ids, *batch)
     else:
         embeds, positions = state.prepare(ids, *batch)
-        expected = reference_overlay(weight[ids[1:]], rows, first), LAYOUT.dense(first, first + count)
-        expected[0][missing], expected[1][:, missing] = 0, 0
-        assert_same_bits(embeds, torch.cat([weight[:1], expected[0]]))
-        assert_same_bits(positions[:, 1:], expected[1])
+        expected = reference_overlay(weight[ids[1:]], rows, first)
+        expected[missing] = 0
+        assert_same_bits(embeds, torch.cat([weight[:1], expected]))
+        assert_same_bits(positions[:, 1:], LAYOUT.dense(first, first + count))
         if not missing:
             return state.check()
         with pytest.raises(BatchError, match="media whose features are not set") as caught:

@@ -26,8 +26,8 @@ class Slice(NamedTuple):
         return (*shape[: self.dim], size, *shape[self.dim + 1 :])
 
     def apply(self, x, shape, n, layer):
-        span = slice(n if self.before == TOKENS else self.before, x.size(self.dim) - self.after, self.step)
-        return x[(slice(None),) * self.dim + (span,)]
+        start = n if self.before == TOKENS else self.before
+        return torch.ops.aten.slice(x, self.dim, start, x.size(self.dim) - self.after, self.step)
 
 
 class Transpose(NamedTuple):

@@ -89,12 +89,14 @@ def place_media(config: Any, num_tokens: int, media: Iterable[Media] = ()) -> La
                     f"{second.kind} {second.number} starts {second.offset - first.offset} later, at {second.offset}"
                 )
     layout = Layout._built(*_placer(model), num_tokens, items)
+    if not unplaced:
+        return layout
     for (offset, stop), (following, _) in itertools.pairwise(unplaced := sorted(unplaced)):
         if stop > following:
             raise ValueError(
                 f"the media at offset {offset} has {stop - offset} tokens, but another starts at {following}"
             )
-    return layout._with_media(tuple(unplaced)) if unplaced else layout
+    return layout._with_media(tuple(unplaced))
 
 
 def position_ids(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import SymInt, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from prelayer._checks import show
 
@@ -12,7 +12,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether two sizes are equal. A size that a compiler may not look at is a count of tokens or of sequences, so
     it is taken to equal another such size, and no constant. The op checks that when it runs.
     """
-    if not is_compiling():
+    if not is_dynamo_compiling() and not (type(a) is SymInt or type(b) is SymInt):
         return bool(a == b)
     from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, has_static_value
 
@@ -29,17 +29,18 @@ def line_up(
     any_width: bool,
 ) -> tuple[Tensor, bool]:
     """`positions` as the ops take them, and whether heads come before tokens. `any_width` frees a head's size."""
-    for name, value in (("positions", positions), ("q", q), ("k", q if k is None else k)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {show(value)}")
-    rank = positions.dim()
-    if q.dim() == 4 or (q.dim() == 3 and _is_flat_batch(positions, q, k, heads_first, num_dims, head_size, any_width)):
+    if not (isinstance(positions, Tensor) and isinstance(q, Tensor) and (k is None or isinstance(k, Tensor))):
+        given = {"positions": positions, "q": q, "k": k}
+        name = next(name for name, value in given.items() if not isinstance(value, Tensor))
+        raise TypeError(f"{name} must be a tensor, got {show(given[name])}")
+    rank, q_rank = positions.dim(), q.dim()
+    if q_rank == 4 or (q_rank == 3 and _is_flat_batch(positions, q, k, heads_first, num_dims, head_size, any_width)):
         if rank == 1:
             positions = positions[None, None]
         elif rank == 2:  # [batch, n] as in transformers, unless only [dims, n] fits
             only_dims_fit = num_dims > 1 and same(q.size(0), 1) and same(positions.size(0), num_dims)
             positions = positions[:, None] if only_dims_fit else positions[None]
-        if heads_first is None and q.dim() == 4 and rank:
+        if heads_first is None and q_rank == 4 and rank:
             heads_first = _has_heads_first(positions.size(-1), q, k)
     if positions.dim() > 1 and positions.size(0) != num_dims and positions.size(0) != 1:
         raise ValueError(f"positions has shape {list(positions.shape)}, but this model has {num_dims} position axes")
@@ -56,27 +57,24 @@ def _is_flat_batch(
     any_width: bool,
 ) -> bool:
     """[batch, n, heads * head_dim], and not [n, heads, head_dim]."""
-    if heads_first or positions.dim() not in (1, 2):
+    if heads_first or (rank := positions.dim()) not in (1, 2):
         return not heads_first
-    n, is_one_head = positions.size(-1), q.size(2) == head_size or (any_width and q.size(2) % head_size != 0)
-    if is_one_head and same(n, q.size(0)):
+    n, (first, second, width) = positions.shape[-1], q.shape
+    is_one_head = width == head_size or (any_width and width % head_size != 0)
+    if is_one_head and same(n, first):
         return False
-    if (
-        any_width
-        and not is_one_head
-        and (positions.dim() == 1 or any(same(positions.size(0), dims) for dims in (1, num_dims)))
-    ):
+    if any_width and not is_one_head and (rank == 1 or any(same(positions.size(0), dims) for dims in (1, num_dims))):
         # Its rows may be heads that are as wide as several.
-        k_has_heads = k is not None and (k.dim() == 2 or (k.dim() == 3 and not same(k.size(1), q.size(1))))
-        if k_has_heads or (heads_first is not None and same(n, q.size(0))):
+        k_has_heads = k is not None and (k.dim() == 2 or (k.dim() == 3 and not same(k.size(1), second)))
+        if k_has_heads or (heads_first is not None and same(n, first)):
             return False
-        if same(n, q.size(1)) and (heads_first is not None or same(n, q.size(0))):
+        if same(n, second) and (heads_first is not None or same(n, first)):
             raise ValueError(
-                f"q has shape {list(q.shape)}, but with rotates_tail a row of {q.size(2)} may be one head or several "
+                f"q has shape {list(q.shape)}, but with rotates_tail a row of {width} may be one head or several "
                 f"of {head_size}: pass heads_first=False for [n, heads, head_dim], or positions as [dims, batch, n] "
                 "for [batch, n, heads * head_dim]"
             )
-    return same(n, q.size(1)) and (positions.dim() == 2 or any_width or not is_one_head)
+    return same(n, second) and (rank == 2 or any_width or not is_one_head)
 
 
 def _has_heads_first(num_tokens: int, q: Tensor, k: Tensor | None) -> bool:

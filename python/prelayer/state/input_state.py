@@ -149,21 +149,16 @@ class InputState(HoldsAddresses):
         if not isinstance(input_ids, Tensor):
             raise TypeError(f"input_ids must be a tensor, got {show(input_ids)}")
         n = input_ids.numel()
-        if not holds(n <= self.max_num_tokens):
+        compiling = is_compiling()
+        if not (holds(n <= self.max_num_tokens) if compiling else n <= self.max_num_tokens):
             raise ValueError(f"input_ids has {n} tokens, but max_num_tokens is {self.max_num_tokens}")
         start, stop = self.vocab_range or (0, -1)
-        inputs = (
-            self.row_table,
-            self.position_table,
-            weight,
-            input_ids,
-            idx_mapping,
-            query_start_loc,
-            num_computed_tokens,
-        )
-        options = self.embed_scale or 1.0, start, stop, self.write_rows, per_token
-        if (compiling := is_compiling()) and is_exporting():
-            new = torch.ops.prelayer.new_inputs(*inputs, self.num_dims, self.position_dtype, *options)
+        if compiling and is_exporting():
+            batch = input_ids, idx_mapping, query_start_loc, num_computed_tokens
+            options = self.num_dims, self.position_dtype, self.embed_scale or 1.0, start, stop, self.write_rows
+            new = torch.ops.prelayer.new_inputs(
+                self.row_table, self.position_table, weight, *batch, *options, per_token
+            )
             return (new[0], new[1]) if out is None else (embeds[:n].copy_(new[0]), positions[:, :n].copy_(new[1]))
         if weight.requires_grad and torch.is_grad_enabled():
             raise ValueError(
@@ -171,7 +166,22 @@ class InputState(HoldsAddresses):
                 "torch.no_grad() or torch.inference_mode()"
             )
         try:
-            _prepare_inputs(embeds, positions, *inputs, *options)
+            _prepare_inputs(
+                embeds,
+                positions,
+                self.row_table,
+                self.position_table,
+                weight,
+                input_ids,
+                idx_mapping,
+                query_start_loc,
+                num_computed_tokens,
+                self.embed_scale or 1.0,
+                start,
+                stop,
+                self.write_rows,
+                per_token,
+            )
         except RuntimeError as error:
             raise_from_op(
                 error,

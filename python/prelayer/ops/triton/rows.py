@@ -7,7 +7,7 @@ from prelayer.ops.tables import ROW_ENTRY, ROW_SPAN
 from prelayer.ops.triton.memory import INT32, aligned, anywhere, last_at_most, offsets, pointer, read32, read64
 
 ENTRY_BYTES, _SPAN_BYTES = tl.constexpr(ROW_ENTRY.size), tl.constexpr(ROW_SPAN.size)
-_LACKS_ROWS, _NUM_LATER, _END, _LATER, _FIRST = offsets(ROW_ENTRY, "lacks_rows", "num_later", "end", "later", "first")
+_NUM_LATER, _END, _LATER, _FIRST = offsets(ROW_ENTRY, "num_later", "end", "later", "first")
 _STOP, _DATA, _ROW_STRIDE = offsets(ROW_SPAN, "stop", "data", "row_stride")
 
 
@@ -25,11 +25,6 @@ def find_row(table: tl.tensor, slot: tl.tensor, index: tl.tensor) -> tl.tuple:
         start, stop = read32(span, index >= 0), read32(span + _STOP, index >= 0)
     covered = (index >= start) & (index < stop)
     return covered, read64(span + _DATA, covered) + (index - start) * read64(span + _ROW_STRIDE, covered)
-
-
-@triton.jit
-def lacks_rows(table: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return read32(table + (1 + slot) * ENTRY_BYTES + _LACKS_ROWS, live) != 0
 
 
 @triton.jit

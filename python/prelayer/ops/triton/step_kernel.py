@@ -64,11 +64,9 @@ def step_kernel(
         if ROWS and SPANS:
             token_id = read_index((ids, ids_stride, ids_type), token, index >= 0)
             unknown = (token_id < 0) | ((sharded == 0) & (token_id >= vocab_stop))
-            in_doubt = unknown | rows.lacks_rows(row_table, slot, index >= 0)
-            covered, row = rows.find_row(row_table, slot, tl.where(in_doubt, index, -1))
-            fault = tl.where(unknown & (index >= 0) & ~covered, BAD_ID, fault)
-            fault = tl.where(covered & (row == 0), MISSING_ROW, fault)
-            index = tl.where(fault == 0, index, -1)
+            covered, _row = rows.find_row(row_table, slot, tl.where(unknown, index, -1))
+            unknown &= (index >= 0) & ~covered
+            fault, index = tl.where(unknown, BAD_ID, fault), tl.where(unknown, -1, index)
         if SPANS or not ROWS:
             lengths = lens, lens_stride, lens_type
             if SPANS:
@@ -93,6 +91,7 @@ def step_kernel(
         looks_up = (my_index >= 0) & ~spanned & (my_id >= vocab_start) & (my_id < vocab_stop)
         writes = mine < num_tokens if SPANS else source != 0
         if SPANS:
+            report(marks, batch, tl.where(spanned & (source == 0), MISSING_ROW, 0), my_slot)
             source = tl.where(looks_up, weight + (my_id - vocab_start) * weight_row, source * write_rows)
         stride = tl.where(looks_up, weight_column, size)
         matrix = embeds, embeds_row, embeds_column

@@ -115,6 +115,12 @@ class DynamoTrace:
         """Dynamo makes a new one for the backend."""
         return self._output.tracing_context.fake_mode
 
+    @property
+    def node(self) -> fx.Node:
+        """The one whose fake result is being worked out."""
+        node: fx.Node = _need("torch._dynamo.utils", "get_current_node")()
+        return node
+
     def guard(self, inputs: Sequence[fx.Node], holds: Callable[..., bool]) -> None:
         """The graph is used only while `holds(*inputs)`."""
         sources = [node.meta["grapharg"].source for node in inputs]
@@ -137,6 +143,60 @@ def _guard_by_call(builder: Any, guard: Any, names: list[str], holds: Callable[.
     add = _need("torch._dynamo.guards", "GuardBuilder.add_python_lambda_leaf_guard_to_root")
     scope = {**_need("torch._dynamo.guards", "_get_closure_vars")(), "prelayer_holds": holds}
     add(builder, [f"prelayer_holds({', '.join(names)})"], ["the same inputs overlap where prelayer writes"], scope)
+
+
+def keeping_order() -> AbstractContextManager[Any]:
+    """Or Inductor may move a read of a cache past the write that follows it, and then has to copy the cache."""
+    _need("torch._inductor.config", "reorder_for_locality")
+    patched: AbstractContextManager[Any] = _need("torch._inductor.config", "patch")(reorder_for_locality=False)
+    return patched
+
+
+def inductor_is_loaded() -> bool:
+    return "torch._inductor.fx_passes.post_grad" in sys.modules
+
+
+def before_reinplacing(visit: Callable[[fx.Node], None]) -> None:
+    """Inductor then calls `visit` on each in-place op of every graph, while that is still in its functional form."""
+    matcher, passes = "torch._inductor.pattern_matcher", _need("torch._inductor.fx_passes.post_grad", "pass_patterns")
+    for call in (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2):
+        register = _need(matcher, "register_graph_pattern")(
+            _need(matcher, "CallFunctionVarArgs")(call), pass_dict=passes[-1]
+        )
+        register(lambda match, *arguments, **options: visit(*match.nodes))
+
+
+def lower_from_trace(op: Any) -> None:
+    """If Inductor has no lowering for an op that returns an integer, it then takes the traced value."""
+    graphs = _need("torch._inductor.virtualized", "V")
+
+    def traced(*arguments: Any) -> Any:
+        value = graphs.graph.current_node.meta["val"]
+        return value.node.expr if isinstance(value, torch.SymInt) else value
+
+    if op not in _need("torch._inductor.lowering", "lowerings"):
+        _need("torch._inductor.lowering", "register_lowering")(op, type_promotion_kind=None)(traced)
+
+
+def finish_reads_before(op: Any) -> None:
+    """Inductor then computes all that reads an in-place op's arguments before it adds the op, and not just after."""
+    lowering, graphs = "torch._inductor.lowering", _need("torch._inductor.virtualized", "V")
+    _need(lowering, "make_fallback")(op, _need(lowering, "constrain_to_fx_strides"), warn=False)
+    call, written = _need(lowering, "lowerings")[op], [i for i, a in enumerate(schema_arguments(op)) if a.is_write]
+
+    def lower(*arguments: Any, **options: Any) -> Any:
+        names = set()
+        for tensor in (arguments[i] for i in written if arguments[i] is not None):
+            tensor.realize()
+            names.add(tensor.get_name())
+        for buffer in list(graphs.graph.buffers):  # a view as a dtype of another size is a buffer of its own
+            if names.intersection(buffer.get_inputs_that_alias_output()):
+                names.add(buffer.get_name())
+        for name in sorted(names):
+            graphs.graph.mark_buffer_mutated(name)
+        return call(*arguments, **options)
+
+    _need(lowering, "lowerings")[op] = lower
 
 
 def detach_graph(module: fx.GraphModule) -> None:

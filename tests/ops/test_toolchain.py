@@ -267,6 +267,13 @@ def test_an_exported_step_follows_its_state(device, strict, then):
             torch.testing.assert_close(exported(*batch), step(*batch), rtol=0, atol=0)
 
 
+def test_the_older_onnx_exporter_refuses_a_write():
+    pytest.importorskip("onnx")
+    example = torch.arange(2), torch.ones(2, 128), torch.ones(1, 128), torch.tensor([0])
+    with pytest.raises(RuntimeError, match="apply_rope_ works in place, so it cannot be exported to ONNX"):
+        torch.onnx.export(Portable("plain", True), example, io.BytesIO(), dynamo=False)
+
+
 class Portable(nn.Module):
     def __init__(self, name, in_place):
         super().__init__()

@@ -45,9 +45,23 @@ def test_changed_frequencies_last(device, change):
 def test_frequencies_assigned_on_the_meta_device_last(device):
     rope = Rotary(16, device="meta")
     with pytest.raises(ValueError, match="inv_freq cannot be set to a meta tensor"):
-        rope.inv_freq = rope.inv_freq / 4
+        rope.inv_freq /= 4
+    with pytest.raises(ValueError, match="inv_freq was written on the meta device"):
+        rope.to_empty(device=device)
     rope.inv_freq = Rotary(16).inv_freq / 4
-    assert_acts_as(rope.to_empty(device=device), Rotary(16, rope_scaling=LINEAR), device)
+    loaded = copy.deepcopy(rope)
+    for name, buffer in list(loaded.named_buffers()):  # as transformers' from_pretrained does
+        setattr(loaded, name, torch.zeros_like(buffer, device=device))
+    for each in (loaded, rope.to_empty(device=device)):
+        assert_acts_as(each, Rotary(16, rope_scaling=LINEAR), device)
+
+
+def test_a_traced_first_call_leaves_nothing_behind():
+    rope = Rotary(16, device="meta")
+    with FakeTensorMode():
+        rope(torch.arange(3), torch.empty(3, 16))
+    torch.func.grad(lambda q: rope(torch.arange(3), q)[0].sum())(torch.ones(3, 16))
+    assert_acts_as(copy.deepcopy(rope), Rotary(16), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

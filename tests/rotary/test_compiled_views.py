@@ -169,6 +169,119 @@ def test_offsets_that_change_with_the_size(device, view):
         assert_same_bits(arguments[1], expected)
 
 
+def compare(step, *tensors, **options):
+    """`step` takes the tensors, and returns those to compare."""
+    eager = [x.clone() for x in tensors]
+    torch.testing.assert_close(
+        (torch.compile(step, fullgraph=True, **options)(*tensors), tensors), (step(*eager), eager)
+    )
+
+
+COPIES = {
+    "of q and k, at one token": lambda x: [each.clone() for each in (x[0, :1] * 2).split(4, dim=1)],
+    "of a part of an input": lambda x: [x[1].clone()],
+    "of an input at an offset": lambda x: x.clone()[0].split(4, dim=1),
+    "by padding nothing": lambda x: nn.functional.pad(x, (0, 0))[1].split(4, dim=1),
+    "into another view": lambda x: [torch.add(x[0], 1, out=x[1])],
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+@torch.no_grad()
+def test_a_copy_is_written_and_its_source_is_not(device, name):
+    rope = Rotary(DIM, device=device)
+
+    def step(positions, x):
+        written = COPIES[name](x)
+        rope.rotate_(positions[: written[0].size(0)], *written)
+        return sum(written)
+
+    compare(step, torch.arange(1, 4, device=device), torch.randn(3, 2, 3, 8, DIM, device=device)[1])
+
+
+@pytest.mark.parametrize("n", [0, 1])
+@torch.no_grad()
+def test_the_smallest_steps_and_a_transpose_after_the_write(device, n):
+    rope = Rotary(DIM, device=device)
+
+    def step(positions, x, pool):
+        for cache in pool.unbind():
+            q, k, v = (x * 1.5).split(2, dim=2)
+            slots = torch.arange(2, device=device)[:, None] * 8 + positions
+            rope.rotate_and_cache_(positions, q, k, v, *cache.transpose(2, 3), slots, heads_first=False)
+            mixed = nn.functional.scaled_dot_product_attention(q.transpose_(1, 2), *cache)
+            x = x + mixed.transpose(1, 2).repeat(1, 1, 3, 1)
+        return x
+
+    compare(
+        step,
+        torch.arange(n, device=device),
+        torch.randn(2, n, 6, DIM, device=device),
+        torch.zeros(2, 2, 2, 2, 8, DIM, device=device),
+    )
+
+
+@pytest.mark.parametrize("how", ["made inside", "passed in"])
+@torch.no_grad()
+def test_a_sliding_layer_reads_its_old_rows_without_a_copy(device, how):
+    rope, (pool, expected) = (
+        Rotary(DIM, device=device),
+        torch.randn(1, 2, 2, 1024, HEADS, DIM, device=device).repeat(2, 1, 1, 1, 1, 1),
+    )
+
+    def step(positions, qkv, *given):
+        caches = given[0][1].unbind() if how == "made inside" else given
+        old = caches[0][positions]
+        write(rope, positions, qkv * 2, *caches)
+        return caches[0][positions] - old
+
+    compiled, arguments = (
+        torch.compile(step, fullgraph=True),
+        (torch.arange(3, device=device), torch.randn(3, 8, DIM, device=device)),
+    )
+    ours, eager = ((x,) if how == "made inside" else x[1].unbind() for x in (pool, expected))
+    for _ in range(2):
+        got, largest = largest_allocation(lambda: compiled(*arguments, *ours), device)
+        torch.testing.assert_close((got, pool), (step(*arguments, *eager), expected))
+    assert largest < pool[0, 0].nbytes / 8
+
+
+@torch.no_grad()
+def test_a_snapshot_of_each_layer_before_its_write(device):
+    rope, positions = Rotary(DIM, device=device), torch.arange(3, device=device)
+
+    def step(qkv, k_cache, v_cache):
+        old = k_cache.clone()
+        write(rope, positions, qkv * 2, k_cache, v_cache)
+        return k_cache - old
+
+    compiled, (pool, expected) = (
+        torch.compile(step, fullgraph=True),
+        torch.randn(1, 3, 2, 8, HEADS, DIM, device=device).repeat(2, 1, 1, 1, 1, 1),
+    )
+    for layer in (2, 0):
+        qkv = torch.randn(3, 8, DIM, device=device)
+        torch.testing.assert_close((compiled(qkv, *pool[layer]), pool), (step(qkv, *expected[layer]), expected))
+
+
+def test_aot_inductor_keeps_a_symbolic_offset(tmp_path):
+    class Step(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rope = Rotary(DIM)
+
+        def forward(self, positions, x):
+            qk = x * 2
+            self.rope.rotate_(positions, qk[1], heads_first=False)
+            return qk
+
+    n, step = torch.export.Dim("n", min=2, max=64), Step()
+    program = torch.export.export(step, (torch.arange(5), torch.randn(2, 5, 2, DIM)), dynamic_shapes=({0: n}, {1: n}))
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "step.pt2"))
+    arguments = torch.arange(7), torch.randn(2, 7, 2, DIM)
+    assert_same_bits(torch._inductor.aoti_load_package(package)(*arguments), step(*arguments))
+
+
 @torch.no_grad()
 def test_the_older_auto_functionalization_copies_no_pool_either(device):
     with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
@@ -182,8 +295,8 @@ def test_a_tensor_that_a_backend_lays_out_differently(device):
     expected = torch.stack([x[:, 0], rope(positions, x[:, 1])[0]], 1)
     x = x.transpose(0, 1).contiguous().transpose(0, 1)
     numbers, convention = [2 * DIM, DIM, 1, 3, DIM, 2 * DIM, 1, 4 * DIM], (DIM, False, False, 0, 1.0, False)
-    torch.ops.prelayer_views.apply_rope_(
-        [x], numbers, '{"q": [0, "float32", 2]}', positions, rope.inv_freq, rope.axes, *convention, None, None, 0.0, 0.0
+    torch.ops.prelayer_views.apply_rope_.of_1(
+        x, numbers, '{"q": [0, "float32", 2]}', positions, rope.inv_freq, rope.axes, *convention, None, None, 0.0, 0.0
     )
     assert_same_bits(x, expected)
 

@@ -101,6 +101,19 @@ def test_a_sum_sends_back_an_expanded_gradient_to_the_weight_alone(device):
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), norm) for result in results))
 
 
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("normed", [(), (0,), (1,), (0, 1)])
+def test_a_result_that_is_not_used_gives_no_gradient(device, used, normed):
+    rope = Rotary(16, device=device)
+    positions, *heads = inputs(rope, device)
+    norms = [torch.rand(16, device=device, requires_grad=True) if i in normed else None for i in (0, 1)]
+    leaves = [x.requires_grad_() for x in (*heads, *norms) if x is not None]
+    ours = rope(positions, *heads, q_norm=norms[0], k_norm=norms[1])[used]
+    results = ours, reference(rope, positions, heads[used], norms[used]).float()
+    torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), leaves, allow_unused=True) for x in results))
+    assert [x.requires_grad for x in rope(positions, heads[0].detach(), heads[1])] == [False, True]
+
+
 def test_latent_attention_norms_heads_of_two_widths(device):
     rope = Rotary(**LAYOUTS["tail"], device=device)
     positions, q, k = inputs(rope, device)

@@ -109,7 +109,7 @@ class Views:
         if rng.random() < 0.4:
             self.steps[:0] = [Slice(0, rng.choice([0, 16]), 0, 1), *[Recast(dtype)] * (rng.random() < 0.7), Reshape()]
         self.cut = rng.choice([0, len(self.steps), rng.randint(0, len(self.steps))])
-        self.is_made_inside = False
+        self.is_made_inside, self.is_cloned = False, False
 
     def shapes(self, n):
         shapes = [tuple(n if size == TOKENS else size for size in self.shape)]
@@ -133,7 +133,7 @@ class Views:
 
     def __repr__(self):
         made = "a new tensor" if self.is_made_inside else self.steps[: self.cut]
-        return f"{self.shape} {self.dtype}: {made}, then inside {self.steps[self.cut :]}"
+        return f"{self.shape} {self.dtype}: {made}, then inside {self.steps[self.cut :]}" + " cloned" * self.is_cloned
 
 
 def _two(rng, shape, dtype, may_overlap=False):
@@ -163,6 +163,7 @@ class Program:
         for views in self.views:
             if TOKENS in views.shape and rng.random() < 0.4:
                 views.is_made_inside, views.cut = True, 0
+            views.is_cloned = TOKENS in views.shape and rng.random() < 0.3
         if op == "apply_rope_and_cache_":
             shape = rng.choice([(ROWS, HEADS, DIM), (ROWS // PAGE, PAGE, HEADS, DIM)])
             self.views += _two(rng, shape, rng.choice([dtype, torch.float8_e4m3fn]), may_overlap=True)
@@ -205,14 +206,18 @@ class Program:
             written = []
             for i, views in enumerate(self.views):
                 if views.steps and views.cut == len(views.steps) and type(views.steps[-1]) is Pair:
-                    written += [get(f"view_{i}_{j}_0"), get(f"view_{i}_{j}_1")]
+                    x = get(f"view_{i}_{j}_0"), get(f"view_{i}_{j}_1")
                 else:
                     x = made[i] if i in made else get(f"view_{i}_{j}_0")
                     x = views.take(x, views.cut, len(views.steps), n, each)
-                    written += x if type(x) is tuple else [x]
-            results += self._read(written, get)
+                x = list(x) if type(x) is tuple else [x]
+                if views.is_cloned:
+                    x = [each.clone() for each in x]
+                    results += x
+                written += x
+            before = self._read(written, get)
             self._write(written, positions, *rest)
-            results += self._read(written, get)
+            results += [a - b for a, b in zip(self._read(written, get), before, strict=True)]
         return results + list(made.values())
 
     def _read(self, written, get):

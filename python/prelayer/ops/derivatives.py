@@ -73,8 +73,11 @@ def register_in_place(name: str, decomposition: Callable[..., None] | None = Non
     direct = try_first(name)
 
     def under_autograd(keys: Any, *given: Any) -> None:
-        if decomposition is not None and is_exporting_onnx():
-            return decomposition(*with_defaults(name, given))
+        if is_exporting_onnx():
+            if type(given[0]) is Tensor:  # the older exporter's, which would leave the op out
+                raise RuntimeError(f"{name} works in place, so it cannot be exported to ONNX with dynamo=False")
+            if decomposition is not None:
+                return decomposition(*with_defaults(name, given))
         if (i := needing_gradient(given)) is not None:
             raise ValueError(f"{names[i]} needs gradients, which {name} cannot give: call it under torch.no_grad()")
         if (i := having_tangent(given)) is not None:

@@ -1,7 +1,7 @@
 """apply_rope and its gradients, and which calls of the rotary ops take a decomposition."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -58,21 +58,35 @@ class _Rotation(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor | None, q_norm: Any, k_norm: Any, kernel: Callable[..., Any], arguments: Any
     ) -> Any:
         positions, _, _, frequencies, axes, *ctx.convention, ctx.transposed, _, _, ctx.eps, ctx.norm_offset = arguments
-        ctx.has_k = k is not None
         normed = () if q_norm is None and k_norm is None else (q, k, q_norm, k_norm)
         ctx.save_for_backward(positions, frequencies, axes, *normed)
-        return kernel(*arguments)
+        ctx.set_materialize_grads(False)
+        new_q, new_k = kernel(*arguments)
+        needs = ctx.needs_input_grad
+        ctx.mark_non_differentiable(
+            *(x for i, x in enumerate((new_q, new_k)) if x is not None and not any(needs[i:4:2]))
+        )
+        return new_q, new_k
 
     @staticmethod
-    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        """A result that was not used gives None, and not zeros, as it does in plain torch."""
         positions, frequencies, axes, *normed = ctx.saved_tensors
-        convention, k_grad = (frequencies, axes, *ctx.convention), k_grad if ctx.has_k else None
-        if not normed:  # linear in q and k, so its gradient is its transpose
-            back = apply_rope(positions, q_grad, k_grad, *convention, not ctx.transposed, None, None, 0.0, 0.0)
-            return *back, None, None, None, None
-        q, k, *norms = normed
-        grads = _backward_op(positions, q, k, q_grad, k_grad, *convention, *norms, ctx.eps, ctx.norm_offset)
-        return *(None if x is None else grad for x, grad in zip(normed, grads, strict=True)), None, None
+        convention, found = (frequencies, axes, *ctx.convention), list[Tensor | None]([None] * 6)
+        if not (used := [i for i, grad in enumerate(given) if grad is not None]):
+            return tuple(found)
+
+        def pair(tensors: Sequence[Any]) -> tuple[Any, Any]:
+            return tensors[used[0]], tensors[1] if len(used) == 2 else None
+
+        norms = pair(normed[2:]) if normed else (None, None)
+        if norms[0] is None and norms[1] is None:  # linear in q and k, so its gradient is its transpose
+            grads = *apply_rope(positions, *pair(given), *convention, not ctx.transposed, *norms, 0.0, 0.0), None, None
+        else:
+            grads = _backward_op(positions, *pair(normed), *pair(given), *convention, *norms, ctx.eps, ctx.norm_offset)
+        for place, i in enumerate(used):
+            found[i], found[2 + i] = grads[place], None if norms[place] is None else grads[2 + place]
+        return tuple(found)
 
 
 def _checked(name: str, *arguments: Any) -> Any:

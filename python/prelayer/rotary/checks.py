@@ -19,6 +19,12 @@ def refuse_gradients(**tensors: Any) -> None:
             raise ValueError(f"{name} needs gradients, which an in-place rotation cannot give: call the module instead")
 
 
+def name_stray_dtensor(q: Tensor, **others: Any) -> None:
+    for name, value in others.items():
+        if is_distributed(value) and not is_distributed(q):
+            raise TypeError(f"{name} is a DTensor, but q is not, so nothing tells how q is sharded") from None
+
+
 def name_wrong_type(**arguments: Any) -> None:
     """Names an argument that torch could not convert, which it reports as a RuntimeError."""
     for name, value in arguments.items():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import bounded, show
-from prelayer._torch import is_fake, real_tensors
+from prelayer._torch import in_fake_mode, in_func_transform, is_fake, real_tensors, version_of
 from prelayer.config.reader import read_config
 from prelayer.config.schema import EngineConfig
 from prelayer.models.doubts import doubts
@@ -19,7 +19,7 @@ from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread
 from prelayer.models.tower import Tower, is_tower
 from prelayer.ops.direct import fastest
 from prelayer.ops.rotary import apply_rope
-from prelayer.rotary.checks import name_wrong_type, refuse_gradients
+from prelayer.rotary.checks import name_stray_dtensor, name_wrong_type, refuse_gradients
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
 
@@ -134,6 +134,7 @@ class Rotary(nn.Module):
             new_q, _ = apply_rope(positions, q, None, *layout, False, q_norm, None, eps, norm_offset)
             return new_q, apply_rope(positions, k, None, *k_layout, False, k_norm, None, eps, norm_offset)[0]
         except RuntimeError:
+            name_stray_dtensor(q, positions=positions, q_norm=q_norm, k_norm=k_norm)
             name_wrong_type(q_norm=q_norm, k_norm=k_norm, eps=eps, norm_offset=norm_offset)
             raise
 
@@ -298,20 +299,25 @@ class Rotary(nn.Module):
         with torch.inference_mode(False):  # the backward pass saves it
             self.register_buffer(name, torch.tensor(values, dtype=dtype, device=device), persistent=False)
 
+    def _remember(self, name: str) -> None:
+        """`_values` keeps what a buffer holds, as it may have been assigned or written, for when it is meta."""
+        if not ((buffer := getattr(self, name)).is_meta or is_fake(buffer)):
+            with real_tensors():
+                self._values = {**self._values, name: (buffer.tolist(), self._values[name][1])}
+
     def _move(self, device: torch.device) -> None:
-        """`_values` keeps what the buffers hold, as they may have been assigned or written, for when they are meta."""
-        for name, (_, dtype) in self._values.items():
-            if not ((buffer := getattr(self, name)).is_meta or is_fake(buffer)):
-                with real_tensors():
-                    self._values = {**self._values, name: (buffer.tolist(), dtype)}
+        if self.inv_freq.is_meta and version_of(self.inv_freq):
+            raise ValueError("inv_freq was written on the meta device, where it has no values: assign a real tensor")
+        for name in self._values:
+            self._remember(name)
             self._make_buffer(name, device)
 
     def _materialized(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """`load_state_dict(assign=True)` leaves on the meta device what no state dict holds."""
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or in_fake_mode() or in_func_transform()):
             self._move(device)
             return self.inv_freq, self.axes
-        (frequencies, _), (axes, _) = self._values.values()  # constants of the graph, which may not outlive it
+        (frequencies, _), (axes, _) = self._values.values()  # what is made here may not outlive the trace
         given = torch.tensor(frequencies, dtype=torch.float32) if self.inv_freq.is_meta else self.inv_freq
         return given.to(device), torch.tensor(axes, dtype=torch.int32, device=device)
 
@@ -320,15 +326,18 @@ class Rotary(nn.Module):
             # transformers' from_pretrained builds a model on the meta device, then gives each buffer empty memory.
             for each in self._values:
                 self._make_buffer(each, value.device)
-        else:
-            super().__setattr__(name, self._checked_frequencies(value) if name == "inv_freq" else value)
+            return
+        if name == "inv_freq":
+            value = self._checked_frequencies(value)
+            self._remember(name)
+        super().__setattr__(name, value)
 
     def _checked_frequencies(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor) or isinstance(value, nn.Parameter) or not value.is_floating_point():
             raise TypeError(f"inv_freq must be a float tensor, and no Parameter, got {show(value)}")
         if value.shape != self.inv_freq.shape:
             raise ValueError(f"inv_freq must have shape {list(self.inv_freq.shape)}, got {list(value.shape)}")
-        if value.is_meta and value is not self.inv_freq:
+        if value.is_meta:
             raise ValueError("inv_freq cannot be set to a meta tensor, which has no values: assign a real one")
         return value.float() if self.axes.is_meta else value.to(self.axes.device, torch.float32)
 

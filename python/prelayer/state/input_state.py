@@ -13,6 +13,7 @@ from prelayer._host import geometry
 from prelayer._torch import holds, is_exporting, is_fake, mark_lasting, outside_graphs
 from prelayer.ops.direct import fastest
 from prelayer.ops.faults import raise_from_op
+from prelayer.ops.sharding import is_distributed
 from prelayer.ops.tables import ROW_SPAN
 from prelayer.positions.items import Ranges
 from prelayer.positions.layout import Layout
@@ -239,6 +240,8 @@ class InputState(HoldsAddresses):
 def _check_weight(weight: Any) -> None:
     if not isinstance(weight, Tensor) or weight.layout != torch.strided:
         raise TypeError(f"embedding_weight must be a dense tensor, got {show(weight)}")
+    if is_distributed(weight):
+        raise TypeError("embedding_weight is a DTensor: pass its to_local(), with that shard's vocab_range")
     if weight.is_meta or is_fake(weight):
         raise ValueError(f"embedding_weight is a {'meta' if weight.is_meta else 'fake'} tensor, but {NEEDS_MEMORY}")
     checked_dtype("the dtype of embedding_weight", weight.dtype)

@@ -1,10 +1,9 @@
 """A graph's inputs that share memory with one that is written.
 
-Those that share no element are shown to the backend as unrelated tensors, so one graph serves them at any offset.
+Those that share no element are shown to the backend as unrelated tensors at offset 0, so one graph serves them at any offset.
 Those that may are made again inside the graph, as views of their whole storage at offsets that are inputs too.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -28,12 +27,25 @@ def _stop(x: Tensor, offset: Any) -> Any:
     return offset + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
 
 
-def _written_groups(written: Collection[int], tensors: Sequence[Tensor]) -> list[list[int]]:
-    return [group for group in overlapping(tensors) if any(i in written for i in group)]
+def _is_misaligned(x: Tensor) -> bool:
+    """Inductor's GPU kernels count on inputs that start on 16 bytes, if the traced ones do."""
+    return x.is_cuda and x.storage_offset() * x.itemsize % 16 != 0
 
 
-def _are_grouped_so(written: Collection[int], groups: list[list[int]], *tensors: Tensor) -> bool:
-    return _written_groups(written, tensors) == groups
+def _arrangement(written: Sequence[int], tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[bool]]:
+    """The groups that overlap where an op writes, and which of the written tensors are misaligned."""
+    groups = [group for group in overlapping(tensors) if any(i in written for i in group)]
+    return groups, [_is_misaligned(tensors[i]) for i in written]
+
+
+def _are_arranged_so(written: Sequence[int], arrangement: Any, *tensors: Tensor) -> bool:
+    return bool(_arrangement(written, tensors) == arrangement)
+
+
+def _names_an_offset(node: fx.Node) -> bool:
+    """An `as_strided` that counts from the start of the storage."""
+    is_as_strided = str(getattr(node.target, "__name__", node.target)).startswith("as_strided")
+    return is_as_strided and (len(node.args) > 3 or "storage_offset" in node.kwargs)
 
 
 class Inputs:
@@ -55,19 +67,20 @@ class Inputs:
         plain = [i for i, x in enumerate(examples) if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
         targets = {i for i in plain if storage_of(self._nodes[i]) in written}
         # A later call may pass an alias where this one did not. Weights are left out, to keep the guard short.
-        dtypes = {examples[i].dtype for i in targets}
-        watched = [i for i in plain if i in targets or (type(examples[i]) is Tensor and examples[i].dtype in dtypes)]
-        if len(watched) < 2:
+        watched = [i for i in plain if i in targets or type(examples[i]) is Tensor]
+        self.are_written = bool(targets)
+        if not targets:
             return
-        among = frozenset(place for place, i in enumerate(watched) if i in targets)
-        groups = _written_groups(among, [examples[i] for i in watched])
-        trace.guard([self._nodes[i] for i in watched], functools.partial(_are_grouped_so, among, groups))
-        for group in groups:
+        among = [place for place, i in enumerate(watched) if i in targets]
+        arrangement = _arrangement(among, [examples[i] for i in watched])
+        trace.guard([self._nodes[i] for i in watched], functools.partial(_are_arranged_so, among, arrangement))
+        for group in arrangement[0]:
             self._join([watched[place] for place in group])
-        sharing = collections.Counter(storage_of(self._nodes[i]) for i in targets)
+        absolute = {storage_of(node) for node in module.graph.nodes if _names_an_offset(node)}
         for i in targets:
-            if sharing[storage_of(self._nodes[i])] > 1 and self._nodes[i] not in self.moved:
-                self._given[i] = self._unrelated(value_of(self._nodes[i]))
+            x = value_of(self._nodes[i])
+            offset = x.storage_offset() if storage_of(self._nodes[i]) in absolute else int(_is_misaligned(examples[i]))
+            self._given[i] = self._unrelated(x, offset)
 
     @property
     def examples(self) -> list[Any]:
@@ -95,10 +108,11 @@ class Inputs:
 
         return call if groups else compiled
 
-    def _unrelated(self, x: Tensor) -> Tensor:
+    def _unrelated(self, x: Tensor, offset: Any) -> Tensor:
+        room = sum(size * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         with self._trace.fake_mode:
-            memory = torch.empty(_stop(x, x.storage_offset()), dtype=x.dtype, device=x.device)
-            return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
+            memory = torch.empty(offset + room + 1, dtype=x.dtype, device=x.device)
+            return memory.as_strided(x.shape, x.stride(), offset).detach().requires_grad_(x.requires_grad)
 
     def _join(self, members: list[int]) -> None:
         real, fakes = self._given, {i: value_of(self._nodes[i]) for i in members}

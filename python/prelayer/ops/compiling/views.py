@@ -27,80 +27,85 @@ class Moved(NamedTuple):
     offset: Any  # in bytes
 
 
-class Write(NamedTuple):
-    node: fx.Node
-    name: str
-    arguments: dict[str, Any]
-    roots: dict[str, fx.Node]  # for each written argument that is not None: the tensor of which it is a view
+class _View(NamedTuple):
+    """A written argument at the time of the call: a later `transpose_` changes Dynamo's fakes."""
+
+    dtype: torch.dtype
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any  # in bytes, from the start of its root
+    root_strides: tuple[Any, ...]
 
 
 def value_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def storage_of(node: fx.Node) -> torch.UntypedStorage | None:
-    value = value_of(node)
+def _storage(value: Any) -> torch.UntypedStorage | None:
     return value.untyped_storage() if _torch.is_fake(value) and value.layout == torch.strided else None
+
+
+def storage_of(node: fx.Node) -> torch.UntypedStorage | None:
+    return _storage(value_of(node))
 
 
 def _root(view: fx.Node) -> fx.Node:
     """The input, or the new tensor, that `view` was made from."""
-    storage = storage_of(view)
+    storage, root, node = storage_of(view), view, view
 
     def holds_it(value: Any) -> bool:
-        if isinstance(value, list | tuple):  # as from `split`
-            return any(map(holds_it, value))
-        return _torch.is_fake(value) and value.layout == torch.strided and value.untyped_storage() is storage
+        return any(map(holds_it, value)) if isinstance(value, list | tuple) else _storage(value) is storage
 
-    root, node = view, view
-    while (parent := next((each for each in node.all_input_nodes if holds_it(value_of(each))), None)) is not None:
-        node = parent
+    while parents := [each for each in node.all_input_nodes if holds_it(value_of(each))]:
+        node = next((each for each in parents if value_of(each) is value_of(node)), parents[0])  # as for `out=`
         root = node if storage_of(node) is storage else root
     return root
 
 
-def find_writes(module: fx.GraphModule) -> list[Write]:
-    writes = []
-    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in graph.nodes:
-            if node.op == "call_function" and (name := _NAMES.get(node.target)):
-                arguments = arguments_of(name, node.args, node.kwargs)
-                written = {each: arguments[each] for each in written_by(name) if arguments[each] is not None}
-                if all(storage_of(view) is not None for view in written.values()):  # a subclass has its own rules
-                    writes.append(Write(node, name, arguments, {each: _root(view) for each, view in written.items()}))
-    return writes
+def _written(node: fx.Node) -> dict[str, fx.Node]:
+    name = _NAMES[node.target]
+    arguments = arguments_of(name, node.args, node.kwargs)
+    return {each: arguments[each] for each in written_by(name) if arguments[each] is not None}
 
 
-def _torch_finds(view: fx.Node, root: fx.Node) -> bool:
-    """The cases that torch gets right, at less cost for each call than the twin's."""
-    x = value_of(view)
-    is_fixed = x.dtype == value_of(root).dtype and isinstance(x.storage_offset(), int)
-    return view is root or (root.op != "placeholder" and is_fixed)
+def measure(node: fx.Node) -> None:
+    """Called as Dynamo adds `node`, which may also be a function that calls the op, or a call on a subclass."""
+    if (
+        node.op == "call_function"
+        and node.target in _NAMES
+        and all(storage_of(x) is not None for x in _written(node).values())
+    ):
+        node.meta["prelayer"] = views = {}
+        for name, argument in _written(node).items():
+            x, root = value_of(argument), value_of(_root(argument))
+            offset = x.storage_offset() * x.itemsize - root.storage_offset() * root.itemsize
+            views[name] = _View(x.dtype, tuple(x.shape), x.stride(), offset, root.stride())
 
 
-def rewrite(write: Write, moved: Mapping[fx.Node, Moved]) -> None:
-    node, name, arguments, roots = write
+def rewrite(node: fx.Node, moved: Mapping[fx.Node, Moved], is_nested: bool) -> None:
+    if (views := node.meta.pop("prelayer", None)) is None:
+        return
+    name, written = _NAMES[node.target], _written(node)
+    roots = {each: _root(view) for each, view in written.items()}
     homes = {each: moved.get(root, Moved(root, 0)) for each, root in roots.items()}
     for each, (base, _) in homes.items():
         if each.endswith("_cache") and base.op == "placeholder":  # or mode="reduce-overhead" would skip CUDA graphs
             _torch.mark_static_input(base)
-    if all(root not in moved and _torch_finds(arguments[each], root) for each, root in roots.items()):
-        return
-    bases = list(dict.fromkeys(base for base, _ in homes.values()))
-    numbers, recipe = [stride for base in bases for stride in value_of(base).stride()], {}
+    if not is_nested and all(base is written[each] and base.op == "placeholder" for each, (base, _) in homes.items()):
+        return  # whole inputs, such as a state's buffers
+    bases = {base: (1,) if roots[each] in moved else views[each].root_strides for each, (base, _) in homes.items()}
+    numbers, recipe = [stride for strides in bases.values() for stride in strides], {}
     for each, (base, offset) in homes.items():
-        x, root = value_of(arguments[each]), value_of(roots[each])
-        numbers += [
-            *x.shape,
-            *x.stride(),
-            offset + x.storage_offset() * x.itemsize - root.storage_offset() * root.itemsize,
-        ]
-        recipe[each] = bases.index(base), str(x.dtype).removeprefix("torch."), x.dim()
+        view = views[each]
+        numbers += [*view.shape, *view.strides, offset + view.offset]
+        recipe[each] = list(bases).index(base), str(view.dtype).removeprefix("torch."), len(view.shape)
     with node.graph.inserting_before(node):
         numbers = _torch.as_nodes(node, numbers)
-    others = [value for each, value in arguments.items() if each not in written_by(name)]
-    node.target = getattr(torch.ops.prelayer_views, name).default
-    node.args, node.kwargs = (bases, numbers, json.dumps(recipe), *others), {}
+    others = [
+        value for each, value in arguments_of(name, node.args, node.kwargs).items() if each not in written_by(name)
+    ]
+    node.target = _twin(name, len(bases))
+    node.args, node.kwargs = (*bases, numbers, json.dumps(recipe), *others), {}
 
 
 @functools.cache
@@ -110,46 +115,55 @@ def _read(name: str, recipe: str) -> list[tuple[int, tuple[int, torch.dtype, int
     return [(i, forms.get(each)) for i, each in enumerate(arguments_of(name)) if each in written_by(name)]
 
 
-def _run(
-    name: str, op: Callable[..., None], bases: list[Tensor], numbers: list[int], recipe: str, *others: Any
-) -> None:
-    arguments, laid_out, at = list(others), [], 0
-    for base in bases:
-        laid_out.append(_with_strides(base, tuple(numbers[at : (at := at + base.dim())])))
+def _run(name: str, op: Callable[..., None], count: int, *given: Any) -> None:
+    """`given` is `count` bases; their strides, then each view's shape, strides and offset; and the rest."""
+    numbers, recipe, *arguments = given[count:]
+    bases, at = [], 0
+    for base in given[:count]:
+        bases.append(_with_strides(base, tuple(numbers[at : (at := at + base.dim())])))
     for index, form in _read(name, recipe):
         view = None
         if form is not None:
             which, dtype, rank = form
-            base = laid_out[which]
+            base = bases[which]
             start = (base.storage_offset() * base.itemsize + numbers[at + 2 * rank]) // dtype.itemsize
             memory = base if dtype == base.dtype else base.new_empty(0, dtype=dtype).set_(base.untyped_storage())
             view = memory.as_strided(numbers[at : at + rank], numbers[at + rank : at + 2 * rank], start)
             at += 2 * rank + 1
         arguments.insert(index, view)
     op(*arguments)
-    for base, written in zip(bases, laid_out, strict=True):
+    for base, written in zip(given, bases, strict=False):
         if written is not base:
             base.copy_(written)
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """A backend's decompositions may give a tensor that the graph makes other strides than Dynamo saw."""
-    if x.stride() == strides or all(
-        a == b or size < 2 for a, b, size in zip(x.stride(), strides, x.shape, strict=True)
-    ):
+    """A backend may give a tensor that the graph makes other strides than Dynamo saw."""
+    if x.stride() == strides or all(a == b or n < 2 for a, b, n in zip(x.stride(), strides, x.shape, strict=True)):
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
+def _twin(name: str, count: int) -> Any:
+    return getattr(getattr(torch.ops.prelayer_views, name), f"of_{count}")
+
+
+def _define_twin(name: str, count: int) -> Any:
+    """An overload for each number of bases, as `torch.cond` takes no list or None for what an op writes."""
+    overload, arguments = f"{name}.of_{count}", _torch.schema_arguments(getattr(torch.ops.prelayer, name).default)
+    bases = [f"Tensor({letter}!) base_{letter}" for letter in "abcd"[:count]]
+    others = [f"{_TYPES.get(str(a.type), a.type)} {a.name}" for a in arguments if not a.is_write]
+    schema = ", ".join([*bases, "SymInt[] numbers", "str recipe", *others])
+    # Asked for exact strides, Inductor copies a tensor onto itself where those of an axis of size 1 differ.
+    _LIBRARY.define(f"{overload}({schema}) -> ()", tags=[torch.Tag.needs_fixed_stride_order])
+    _LIBRARY.impl(overload, functools.partial(_run, name, fastest(name), count), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"prelayer_views::{overload}", lambda *arguments: None, lib=_LIBRARY)
+    return _twin(name, count)
+
+
 _NAMES: dict[Any, str] = {}
+WRITERS = []  # the in-place ops and their twins
 for _name in filter(written_by, library.OPS):
     _packet = getattr(torch.ops.prelayer, _name)
     _NAMES |= {_packet: _name, _packet.default: _name}
-    _others = (a for a in _torch.schema_arguments(_packet.default) if not a.is_write)
-    _schema = "".join(f", {_TYPES.get(str(a.type), a.type)} {a.name}" for a in _others)
-    _LIBRARY.define(
-        f"{_name}(Tensor(a!)[] bases, SymInt[] numbers, str recipe{_schema}) -> ()",
-        tags=[torch.Tag.needs_exact_strides],
-    )
-    _LIBRARY.impl(_name, functools.partial(_run, _name, fastest(_name)), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"prelayer_views::{_name}", lambda *arguments: None, lib=_LIBRARY)
+    WRITERS += [_packet.default, *(_define_twin(_name, count + 1) for count in range(len(written_by(_name))))]

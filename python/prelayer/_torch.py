@@ -254,3 +254,22 @@ def flash_attention(*arguments: Any, **options: Any) -> Any:
 def cuda_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`gelu(linear(x), approximate="tanh")` of a matrix, in one kernel. On a CPU this op gives another GELU."""
     return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    home = nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or home._global_backward_hooks
+        or home._global_backward_pre_hooks
+    )
+
+
+# A module's `__call__` runs the method of this name, if it has one, in place of `call_module`. Dynamo does not.
+EAGER_CALL = "_compiled_call_impl"
+
+
+def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its hooks and its forward."""
+    return module._call_impl(*args, **kwargs)

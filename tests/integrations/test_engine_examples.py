@@ -12,7 +12,6 @@ from support import ROOT
 from tiny_models import tiny_model
 
 
-@pytest.mark.filterwarnings("ignore:transformers .* places some videos")
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 @pytest.mark.parametrize("max_num_reqs, max_num_tokens, patched", [(3, 9, False), (5, 25, True)])
 @pytest.mark.usefixtures("full_float32")

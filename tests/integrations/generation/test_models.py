@@ -5,7 +5,7 @@ import torch
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
 from prelayer.integrations.transformers import kernels
-from prelayer.integrations.transformers.patching import rotation
+from prelayer.integrations.transformers.patching import cache
 from support.adapters import random_model
 from support.causal_models import CAUSAL_TYPES, HIDDEN, WINDOW, tiny_causal
 from support.generation import alone, tokens_of
@@ -157,8 +157,8 @@ def test_an_embedding_that_changes_one_id_is_not_bypassed():
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text"])
 def test_a_prompt_is_normed_rotated_and_stored_in_one_launch(monkeypatch, model_type):
     model, request, tokens = tiny_causal(model_type), Request(list(range(1, 31))), []
-    own = rotation._apply_rope_and_cache_
-    monkeypatch.setattr(rotation, "_apply_rope_and_cache_", lambda *a: (tokens.append(a[1].size(2)), own(*a)))
+    own = cache._apply_rope_and_cache_
+    monkeypatch.setattr(cache, "_apply_rope_and_cache_", lambda *a: (tokens.append(a[1].size(2)), own(*a)))
     results = generate(model, [request], max_new_tokens=6, max_batch_tokens=17)
     assert tokens_of(results) == [alone(model, request)]
     kinds = getattr(model.config, "layer_types", None) or ["full_attention"] * model.config.num_hidden_layers

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 
+import peft
 import pytest
 import torch
 import transformers
@@ -121,8 +122,6 @@ def test_frequencies_and_scale_are_the_models_own_at_each_call(change):
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "gemma4_text", "qwen3_5_text"])
 def test_the_norms_of_q_and_k_share_the_launch(device, model_type):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip("needs a later transformers")
     plain, ids, counts = tiny_causal(model_type).to(device), IDS.to(device), []
     patched = patch(copy.deepcopy(plain))
     for model in (plain, patched):
@@ -131,6 +130,68 @@ def test_the_norms_of_q_and_k_share_the_launch(device, model_type):
         counts.append(ops.names.count("mean"))
     assert counts[0] - counts[1] == sum(name.endswith(("q_norm", "k_norm")) for name, _ in plain.named_modules())
     assert_close(patched(ids).logits, plain(ids).logits)
+
+
+USES = {
+    "cached": lambda normed: torch.cat([normed, normed], 2),
+    "scaled": lambda normed: 2 * normed - normed / 3,
+    "sliced": lambda normed: normed.transpose(1, 2)[..., :4],
+    "channels first": lambda normed: normed.transpose(1, 3).contiguous(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_norm_whose_result_goes_elsewhere_than_to_the_rotation_runs(use):
+    results, x = [], torch.randn(1, 7, 4, 32)
+    for attention in map(attention_of, pair("qwen3")):
+        attention.v_proj.register_forward_hook(lambda *_, a=attention: results.append(USES[use](a.q_norm(x))))
+        attention(torch.zeros(1, 7, 64), (torch.ones(1, 7, 32),) * 2, None)
+    assert type(results[1]) is torch.Tensor
+    assert torch.equal(*results)
+
+
+def test_a_layer_that_is_told_after_patch_not_to_rotate_still_norms():
+    plain = tiny_causal("exaone4", sliding_window=None, layer_types=["full_attention"] * 4)
+    patched, before = patch(copy.deepcopy(plain)), plain(IDS).logits
+    for model in (plain, patched):
+        attention_of(model).sliding_window = 100
+    assert not torch.allclose(plain(IDS).logits, before, atol=1e-2)
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+@torch.enable_grad()
+def test_a_backward_hook_on_a_norm_runs():
+    seen = []
+    for model in pair("qwen3"):
+        attention_of(model).k_norm.register_full_backward_hook(lambda module, _, grads: seen.append(grads[0]))
+        model(IDS).logits.sum().backward()
+    assert_close(*seen)
+
+
+def test_another_models_rotation_that_is_set_after_patch_runs(monkeypatch):
+    plain, patched = pair("llama")
+    before, other = plain(IDS).logits, transformers.models.cohere.modeling_cohere.apply_rotary_pos_emb
+    monkeypatch.setattr(inspect.getmodule(type(plain)), "apply_rotary_pos_emb", other)
+    assert not torch.allclose(plain(IDS).logits, before, atol=1e-2)
+    assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+def test_positions_that_are_advanced_before_attention_do_not_count():
+    models = pair("qwen3")
+    for model in models:
+        model.model.rotary_emb.register_forward_hook(
+            lambda _, args, kwargs, out: (args[1].mul_(3), out)[1], with_kwargs=True
+        )
+    assert_close(*(model(IDS, position_ids=IDS.clone(), use_cache=True).logits for model in models))
+
+
+def test_a_language_model_that_peft_wraps_after_patch_gets_its_media():
+    plain, patched = pair("qwen3_vl")
+    inputs = tiny_prompt(plain, 2, (1, 2, 2), 3)
+    patched.model.language_model = peft.get_peft_model(
+        patched.get_decoder(), peft.LoraConfig(target_modules=["q_proj"])
+    )
+    assert_close(patched(**inputs).logits, plain(**inputs).logits)
 
 
 def test_a_key_that_is_also_the_value_is_not_overwritten():
@@ -186,7 +247,7 @@ def test_torchs_default_dtype_does_not_matter(dtype):
         torch.set_default_dtype(torch.float32)
     with Ops() as ops:
         assert_close(patched(IDS).logits, plain(IDS).logits)
-    assert ops.names.count("apply_rope_") == 2
+    assert ops.rotations == 2
 
 
 def test_a_function_that_is_registered_as_sdpa_runs_in_the_tower(monkeypatch):

@@ -1,8 +1,8 @@
 """A patched model against an unpatched copy of itself."""
 
 import copy
+import functools
 import pickle
-import warnings
 
 import peft
 import pytest
@@ -12,14 +12,10 @@ from prelayer.integrations.transformers import is_patched, patch, unpatch
 from support.patching import Ops, assert_close, gradients, pair
 from tiny_models import HIDDEN, IMAGE, tiny_model, tiny_prompt
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:transformers .* places some videos"),
-    pytest.mark.usefixtures("full_float32"),
-]
+pytestmark = pytest.mark.usefixtures("full_float32")
 
 VISION = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"]
 MODEL_TYPES = ["llama", "qwen2", "qwen3", *VISION]
-# Videos here are short, so that every supported release places them alike.
 IMAGES, VIDEO, BOTH = (2, (1, 2, 3), 1, (1, 2, 2), 3), (3, (2, 3, 2), 2), (1, (1, 2, 2), (2, 2, 3), 2, (1, 3, 2), 2)
 CASES = [pytest.param(name, (9,), id=f"{name}-text") for name in MODEL_TYPES] + [
     pytest.param(name, parts, id=f"{name}-{label}")
@@ -118,7 +114,7 @@ def test_our_ops_run_and_nothing_waits(device, model_type):
             if device.type == "cuda":
                 torch.cuda.set_sync_debug_mode("default")
     assert_close(logits, expected)
-    assert ops.names.count("apply_rope_") == 2
+    assert ops.rotations == 2
     assert ("merge_embeds" in ops.names) == (model_type in VISION)
     assert not {"neg", "masked_scatter", "masked_index", "nonzero"} & set(ops.names)
 
@@ -238,7 +234,6 @@ def test_one_instance_changes_and_can_be_copied_saved_and_undone(model_type, tmp
     for other in (plain, *map(unpatch, copies), type(plain).from_pretrained(tmp_path)):
         assert not is_patched(other)
         assert [type(module) for module in other.modules()] == [type(module) for module in plain.modules()]
-        assert not other.get_decoder()._forward_pre_hooks
         assert torch.equal(other(**inputs).logits, expected)
 
 
@@ -306,24 +301,43 @@ def test_a_scaling_follows_the_length_unless_it_is_fixed():
             patch(model, max_model_len=0)
 
 
-def test_a_long_video_follows_the_newest_release_and_any_difference_is_told():
-    plain = tiny_model("qwen2_5_vl")
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        patched = patch(copy.deepcopy(plain))
+def test_a_long_video_with_a_fractional_interval():
+    plain, patched = pair("qwen2_5_vl")
     inputs = {**tiny_prompt(plain, (4, 1, 1), 1), "second_per_grid_ts": torch.tensor([0.75])}
     ours, theirs = (model.model.get_rope_index(**inputs)[0] for model in (patched, plain))
-    assert ours[0, 0].tolist() == [0, 1, 2, 4, 5, 6, 7]
-    assert any("places some videos" in str(warning.message) for warning in told) != torch.equal(ours, theirs)
+    assert ours[0, 0].tolist() == theirs[0, 0].tolist() == [0, 1, 2, 4, 5, 6, 7]
 
 
-def test_other_objects_and_versions_are_refused(monkeypatch):
+@pytest.mark.parametrize(
+    "model_type, path, value",
+    [
+        ("qwen2_5_vl", "vision_config.tokens_per_second", 25),
+        ("qwen2_5_vl", "vision_config.spatial_merge_size", 1),
+        ("qwen3_vl", "vision_config.spatial_merge_size", 1),
+        ("qwen2_vl", "video_token_id", 119),
+    ],
+)
+@torch.no_grad()
+def test_a_later_edit_of_the_config_counts(model_type, path, value):
+    plain, patched = pair(model_type)
+    inputs = {**tiny_prompt(plain, *VIDEO), "second_per_grid_ts": torch.tensor([1.0])}
+    before = patched(**inputs).logits
+    *parents, name = path.split(".")
+    for model in (plain, patched):
+        setattr(functools.reduce(getattr, parents, model.config), name, value)
+    if name == "video_token_id":
+        ids = inputs["input_ids"].masked_fill(inputs["input_ids"] == value, 1)
+        inputs["input_ids"] = ids.masked_fill(inputs["mm_token_type_ids"] == 2, value)
+    if name == "spatial_merge_size":  # the tower has its own copy, so only the positions follow
+        inputs["video_grid_thw"][:, 1:] //= 2
+        assert_close(*(model.model.get_rope_index(**inputs) for model in (patched, plain)))
+        return
+    assert_close(patched(**inputs).logits, plain(**inputs).logits)
+    assert name == "video_token_id" or not torch.allclose(patched(**inputs).logits, before, atol=0.1)
+
+
+def test_other_objects_are_refused():
     with pytest.raises(TypeError, match="model.*Linear"):
         patch(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match=r"Qwen2VLRotaryEmbedding.*fails on a probe"):
         patch(tiny_model("qwen2_vl", mrope_section=[3, 3, 3]))
-    model = tiny_model("llama")
-    for version in ("5.16", "5.28", "4.57", "6.20"):
-        monkeypatch.setattr("prelayer.integrations.transformers.internals.RELEASE", tuple(map(int, version.split("."))))
-        with pytest.raises(RuntimeError, match=f"5.17 to 5.27, but {version} is installed"):
-            patch(model)

@@ -5,19 +5,16 @@ import copy
 import prelayer
 import pytest
 import torch
-import transformers
 from prelayer.integrations.transformers import patch
+from prelayer.integrations.transformers.patching import rotation
 from support.multimodal_models import tiny_multimodal
 from support.patching import Ops, assert_close
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:transformers .* places some videos"),
-    pytest.mark.usefixtures("full_float32"),
-]
+pytestmark = pytest.mark.usefixtures("full_float32")
 
 NAMES = """qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp qwen2_5_omni_thinker
 qwen3_omni_moe_thinker glm4v glm4v_moe glm46v glmga glm_ocr cosmos3_omni cohere_compass ernie4_5_vl_moe paddleocr_vl"""
-TOWERS = [name for name in NAMES.split() if name in transformers.CONFIG_MAPPING]
+TOWERS = NAMES.split()
 GRIDS = [[1, 6, 10], [3, 4, 4], [1, 2, 6]]
 
 
@@ -29,7 +26,7 @@ def towers(model):
     ]
 
 
-def pictures(tower):
+def images(tower):
     grids = torch.tensor(GRIDS, device=tower.device)
     if "Glm" in type(tower).__name__:  # its model hands it a video frame by frame
         grids[:, 0] = 1
@@ -52,7 +49,7 @@ def results(tower, pixels, grids):
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_features_and_gradients(device, model_type):
     plain, patched = towers(tiny_multimodal(model_type).to(device))
-    inputs = pictures(plain)
+    inputs = images(plain)
     with torch.no_grad():
         with Ops() as ops:
             features = results(patched, *inputs)
@@ -67,7 +64,7 @@ def test_features_and_gradients(device, model_type):
 def test_bfloat16_errs_no_more_than_transformers_and_a_gpu_attends_once_a_layer(device, model_type):
     model = tiny_multimodal(model_type).to(device)
     exact = towers(copy.deepcopy(model))[0]
-    inputs = pictures(exact)
+    inputs = images(exact)
     for parameter in model.parameters():  # the frequencies stay float32, as after from_pretrained
         parameter.data = parameter.data.bfloat16()
     plain, patched = towers(model)
@@ -83,8 +80,8 @@ def test_eager_attention_stays_and_the_positions_are_those_of_tower_positions(mo
     model = tiny_multimodal("qwen2_5_vl")
     model.set_attn_implementation("eager")
     plain, patched = towers(model)
-    inputs, seen = pictures(plain), []
-    monkeypatch.setattr("prelayer.integrations.transformers.patching.rotation._apply_rope_", lambda *a: seen.append(a))
+    inputs, seen = images(plain), []
+    monkeypatch.setattr(rotation, "apply_rope", lambda *a: seen.append(a) or a[1:3])
     with Ops() as ops:
         results(patched, *inputs)
     assert "_softmax" in ops.names
@@ -95,7 +92,7 @@ def test_eager_attention_stays_and_the_positions_are_those_of_tower_positions(mo
 def test_boundaries_that_do_not_cover_the_patches_are_refused():
     _, patched = towers(tiny_multimodal("qwen3_vl"))
     hidden = torch.randn(4, patched.config.hidden_size)
-    tables = patched.rotary_pos_emb if not hasattr(patched, "rotary_emb") else patched.rotary_emb
+    tables = next(module for module in patched.modules() if hasattr(module, "inv_freq"))
     with pytest.raises(ValueError, match="cu_seqlens covers 9 patches, but there are 4"):
         patched.blocks[0].attn(
             hidden, torch.tensor([0, 9]), position_embeddings=tables(hidden, torch.ones(4, 2).long())

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from prelayer.integrations.transformers import patch
+from support.causal_models import tiny_causal
+from support.multimodal_models import tiny_multimodal
 from support.patching import Ops, assert_close, gradients, pair
 from tiny_models import tiny_model, tiny_prompt
 from torch.distributed.fsdp import fully_shard
@@ -37,6 +39,52 @@ def test_trainer_with_lora_and_checkpointing(tmp_path):
     assert all(not torch.equal(value, before[name]) for name, value in patched.state_dict().items() if "lora" in name)
 
 
+def log_probs(model, inputs):
+    return model(**inputs, use_cache=False).logits.float().log_softmax(-1)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "gemma4_text", "qwen3_vl", "glm_ocr"])
+@pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
+def test_rollout_and_training_give_the_same_bits(device, model_type, precision):
+    has_media = model_type in ("qwen3_vl", "glm_ocr")
+    model = (tiny_multimodal if has_media else tiny_causal)(model_type).to(device)
+    model = patch(model if precision == "autocast" else model.bfloat16())
+    inputs = tiny_prompt(model, 9, *[(1, 2, 3)] * has_media, 9)
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"):
+        trained = log_probs(model.train(), inputs)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert torch.equal(log_probs(model.eval(), inputs), trained)
+        for use_reentrant in (False, True):
+            model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+            assert torch.equal(log_probs(model.train(), inputs), trained)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_vl"])
+def test_per_sample_gradients(device, model_type, full_float32):
+    plain, patched = pair(model_type, device)
+    shared = tiny_prompt(plain, 3, *[(1, 2, 2)] * (model_type == "qwen3_vl"), 3) | {"use_cache": False}
+    if "pixel_values" in shared:
+        shared["position_ids"] = plain.model.get_rope_index(**shared)[0]
+        samples = {"pixel_values": torch.randn(3, *shared.pop("pixel_values").shape, device=device)}
+    else:
+        samples = {name: torch.randint(99, (3, 1, 6), device=device) for name in ("input_ids", "position_ids")}
+        shared = {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).tril(), "use_cache": False}
+
+    def loss(parameters, sample, model=patched):
+        return torch.func.functional_call(model, parameters, (), shared | sample).logits.sin().mean()
+
+    got = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(patched.named_parameters()), samples)
+    parameters = dict(plain.named_parameters())
+    for i in range(3):
+        alone = loss(parameters, {name: x[i] for name, x in samples.items()}, plain)
+        expected = torch.autograd.grad(alone, list(parameters.values()))
+        assert_close({name: x[i] for name, x in got.items()}, dict(zip(parameters, expected, strict=True)))
+    with torch.no_grad():  # nothing that a transform made has stayed behind
+        sample = shared | {name: x[0] for name, x in samples.items()}
+        assert_close(patched(**sample).logits, plain(**sample).logits)
+
+
 def test_fsdp2(tmp_path):
     plain, patched = pair("qwen3_vl")
     inputs = tiny_prompt(plain, 2, (1, 2, 3), 3)
@@ -47,7 +95,7 @@ def test_fsdp2(tmp_path):
             fully_shard(module, mesh=mesh)
         with Ops() as ops:
             got = gradients(patched, inputs)
-        assert ops.rotations == 8  # forward and backward, in two blocks and two layers
+        assert (ops.rotations, ops.names.count("apply_rope_backward")) == (6, 2)  # the tower's is its own gradient
         assert_close({name: grad.full_tensor() for name, grad in got.items()}, gradients(plain, inputs))
         with torch.no_grad():
             assert_close(patched.eval()(**inputs).logits, plain.eval()(**inputs).logits)

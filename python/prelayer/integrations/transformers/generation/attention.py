@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation.batch import Batch, Segment
 from prelayer.integrations.transformers.internals import CachedLayer, Pager
-from prelayer.integrations.transformers.patching.rotation import RotatingCache
+from prelayer.integrations.transformers.patching.cache import RotatingCache
 
 NAME = "prelayer"  # it has no mask function, so a model builds no mask
 

@@ -14,7 +14,7 @@ from prelayer.integrations.transformers.generation import fused
 from prelayer.integrations.transformers.generation.blocks import faster_forward
 from prelayer.integrations.transformers.patching import is_patched, patch, unpatch
 from prelayer.integrations.transformers.patching.classes import is_just, unpatched_class
-from prelayer.integrations.transformers.patching.pairing import wave
+from prelayer.integrations.transformers.patching.stand_ins import wave
 
 Forwards = Iterator[tuple[nn.Module, Callable[..., Any]]]
 

@@ -1,6 +1,5 @@
 """Measures a rotary embedding: which position axis and which frequency each column of its cos and sin holds."""
 
-import copy
 import dataclasses
 import re
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._checks import MAX_DIMS
-from prelayer.integrations.transformers.patching.classes import own_class
+from prelayer.integrations.transformers.patching.stand_ins import stand_in
 
 _SCALE = 1.5
 _FAR = (0, 3, 41, 5000, 1_000_003)  # a scaling that follows the length shows itself past the trained one
@@ -54,12 +53,11 @@ def call(embedding: nn.Module, layer_type: str | None, positions: Tensor, of_tow
 
 
 def measure(embedding: nn.Module, layer_type: str | None) -> Columns:
-    """Runs a copy on the CPU, with labels for frequencies, so the model may be anywhere, the meta device included."""
-    twin: Any = object.__new__(own_class(embedding))
-    vars(twin).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(embedding).items()})
-    vars(twin).pop("forward", None)  # accelerate's hook
-    for name, buffer in embedding.named_buffers(recurse=False, remove_duplicate=False):
-        setattr(twin, name, labels(len(buffer)) if name.endswith("inv_freq") else buffer.cpu())
+    """Runs a stand-in, with labels for frequencies."""
+    twin = stand_in(embedding, [])
+    for name, buffer in list(twin.named_buffers(recurse=False)):
+        if name.endswith("inv_freq"):
+            setattr(twin, name, labels(len(buffer)))
     setattr(twin, field(layer_type, "attention_scaling"), _SCALE)
     columns = _read(twin, layer_type)
     positions = torch.tensor(_FAR) * torch.arange(1, columns.num_dims + 1)[:, None]

@@ -1,43 +1,29 @@
-"""Finds out whether an attention's q and k may be overwritten, and their norms put off until the rotation.
+"""Runs a stand-in of an attention with its own code and with ours, and compares all that can be seen of each run.
 
-It runs the module's own forward each way, on a CPU stand-in without the large weights, and compares all that it sees.
+That shows whether ours fits at all, which norms may be deferred, and whether a RotatingCache may take the rotation.
 """
 
-import copy
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
+from torch.nn import functional
 
-from prelayer._torch import MODULE_FIELDS
-from prelayer.integrations.transformers import internals
-from prelayer.integrations.transformers.patching import angles, classes, rotation
+from prelayer.integrations.transformers.patching import angles, classes, clones, norms, rotation
+from prelayer.integrations.transformers.patching.cache import RotatingCache
 from prelayer.integrations.transformers.patching.columns import call
-from prelayer.integrations.transformers.patching.pairing import wave
-from prelayer.integrations.transformers.patching.rotation import Call, Flow
+from prelayer.integrations.transformers.patching.pairing import form_of, rotations
+from prelayer.integrations.transformers.patching.rotation import Flow
+from prelayer.integrations.transformers.patching.stand_ins import EPS, agree, is_linear, stand_in, wave
 
-_TOKENS = 3
-_MAX_VALUES = 2**20  # in a tensor that a stand-in copies
-_EPS = 0.3  # large enough to show whether it is read
-
-
-class _Product(nn.Module):
-    """Stands in for a linear layer, of whatever kind."""
-
-    def __init__(self, width: int, seen: list[Tensor], phase: int) -> None:
-        super().__init__()
-        self.row, self.seen = wave(width, phase=phase), seen
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.seen.append(x.clone())
-        return self.row + x[..., torch.arange(len(self.row)) % x.size(-1)] * self.row.flip(0)
+_TOKENS = 5
 
 
-class _Cache(rotation.RotatingCache):
+class _Cache(RotatingCache):
     """Keeps the very tensors that it is given, as a real one may."""
 
     def __init__(self, seen: list[Tensor]) -> None:
@@ -62,33 +48,42 @@ def likeness(attention: nn.Module) -> Any:
     return id(config), tuple(kinds[index : index + 1]) if isinstance(index, int) else (), *fields
 
 
-def flows_of(attention: nn.Module, embeddings: Iterable[nn.Module]) -> tuple[Flow, ...]:
-    """Those that give what copying does, the best first. Both kinds of module are patched."""
-    for embedding in embeddings:
-        for layer_type, columns in getattr(embedding, angles.MEASURED).columns.items():
+def flow_of(
+    attention: nn.Module, cls: type, embeddings: Mapping[nn.Module, angles.Measured], of_tower: bool
+) -> Flow | None:
+    """None if no stand-in reaches its rotation. Raises if the forward of `cls` gives something else."""
+    for tables in _tables(embeddings, of_tower):
+        for batch in [(), (2,)] if of_tower else [(1,)]:
             try:
-                positions = torch.arange(1, _TOKENS + 1).expand(columns.num_dims, -1)
-                tables = call(_stand_in(embedding, []), layer_type, positions, columns.of_tower)
-                trial = _Trial(attention, tables, columns.of_tower)
+                trial = _Trial(attention, tables, batch, "sdpa" if of_tower else "eager")
             except Exception:  # its code may raise anything, for the tables of other layers or for a stand-in
                 continue
-            if trial.turns:
-                return tuple(trial.flows())
-    return ()
+            if trial.rotated:
+                return trial.flow(cls)
+    return None
+
+
+def _tables(embeddings: Mapping[nn.Module, angles.Measured], of_tower: bool) -> Iterator[Any]:
+    """From patched stand-ins of the embeddings, for each layer type."""
+    for embedding, measured in embeddings.items():
+        for layer_type, columns in measured.columns.items():
+            if columns.of_tower == of_tower:
+                twin = stand_in(embedding, [])
+                setattr(twin, angles.MEASURED, measured._replace(fixed=None))
+                classes.move(twin, classes.subclass(type(twin), angles.overrides))
+                positions = torch.arange(1, columns.num_dims * _TOKENS + 1).view(-1, _TOKENS)
+                yield call(twin, layer_type, positions, of_tower)
 
 
 class _Trial:
-    def __init__(self, attention: nn.Module, tables: Any, of_tower: bool) -> None:
+    def __init__(self, attention: nn.Module, tables: Any, batch: tuple[int, ...], implementation: str) -> None:
         self._seen: list[Tensor] = []
-        self._results: list[tuple[str, Tensor]] = []
-        self._module = _stand_in(attention, self._seen)
-        for name, child in self._module.named_children():
-            child.register_forward_hook(functools.partial(self._keep, name))
-        first: Any = next(module for module in attention.modules() if _is_linear(module))
-        self._shape = *[1] * (not of_tower), _TOKENS, first.in_features
-        known = {"position_embeddings": tables, "position_ids": torch.arange(_TOKENS)[None], "shared_kv_states": {}}
-        known |= {"cu_seqlens": torch.tensor([0, _TOKENS], dtype=torch.int32)}
+        self._module = stand_in(attention, self._seen, implementation)
+        first: Any = next(filter(is_linear, attention.modules()))
+        self._shape = *batch, _TOKENS, first.in_features
         self._cache = _Cache(self._seen)
+        known = {"position_embeddings": tables, "position_ids": torch.arange(_TOKENS)[None], "shared_kv_states": {}}
+        known |= {"cu_seqlens": torch.tensor([0, 2, _TOKENS], dtype=torch.int32)}
         known |= dict.fromkeys(("cache", "past_key_values", "layer_past"), self._cache)
         _, *parameters = inspect.signature(self._module.forward).parameters.values()
         self._arguments = {
@@ -96,90 +91,73 @@ class _Trial:
             for p in parameters
             if p.name in known or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
         }
-        self._expected, self._sources = self._run(None)
+        self.rotated: list[Tensor] = []  # the inputs of its own rotation
+        self._calls: list[tuple[str, Any, Any]] = []  # each child's name, inputs and result
+        self._expected = self._run_own()
 
-    def flows(self) -> Iterator[Flow]:
-        children = dict(self._module.named_children())
-        norms = tuple(name for name in self._sources if _may_be_norm(children[name]))
-        for name in norms:
-            classes.move(children[name], classes.subclass(classes.own_class(children[name]), rotation.norm_overrides))
-        for flow in [*(Flow((), norms, offset) for offset in (0.0, 1.0) if norms), Flow(())]:
-            if (sources := self._sources_if_right(flow)) is not None:
-                may_wait = self._sources_if_right(flow._replace(may_wait=True)) is not None
-                yield flow._replace(sources=sources, may_wait=may_wait)
+    def flow(self, cls: type) -> Flow:
+        classes.move(self._module, cls)
+        if not self._is_right(Flow()):
+            raise ValueError(f"its {cls.__name__} gives another result with our ops")
+        found = [found for x in self.rotated if (found := self._norm_before(x))]
+        offsets = {offset for _, offset, _ in found}
+        flow, inputs = Flow(), self.rotated
+        if len(offsets) == 1:
+            names = tuple(dict.fromkeys(name for name, _, _ in found))
+            for norm in (getattr(self._module, name) for name in names):
+                classes.move(norm, classes.subclass(type(norm), rotation.norm_overrides))
+            if self._is_right(deferring := Flow((), names, offsets.pop())):
+                flow, inputs = deferring, [*inputs, *(x for _, _, x in found)]
+        sources = {name for x in inputs for name, _, _ in self._makers(x)} - set(flow.norms)
+        return flow._replace(sources=tuple(sorted(sources)), may_wait=self._is_right(flow._replace(may_wait=True)))
 
-    def _sources_if_right(self, flow: Flow) -> tuple[str, ...] | None:
-        try:
-            got, sources = self._run(flow)
-        except Exception:  # as for a norm that spans several heads
-            return None
-        return sources if len(got) == len(self._expected) and all(map(_agree, got, self._expected)) else None
+    def _run_own(self) -> list[Tensor]:
+        def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if (form := form_of(function)) is None:
+                raise ValueError("other code has replaced it")
+            given = dict(zip(form.names, args, strict=False), **kwargs)
+            self.rotated += [given[name] for name in form.turned]
+            return form.function(*args, **kwargs)
 
-    def _run(self, flow: Flow | None) -> tuple[list[Tensor], tuple[str, ...]]:
-        """All that was seen, and the children whose results were turned."""
-        sources: list[str] = []
+        base = type(self._module)
+        changed = {name: functools.partial(watched, function) for name, function in rotations(base).items()}
+        with ExitStack() as hooks:
+            for name, child in self._module.named_children():
+                keep = functools.partial(
+                    lambda name, _, inputs, result: self._calls.append((name, inputs, result)), name
+                )
+                hooks.enter_context(child.register_forward_hook(keep))
+            return self._run(clones.with_globals(base.forward, lambda scope: changed))
+
+    def _is_right(self, flow: Flow) -> bool:
+        setattr(self._module, rotation.FLOW, flow)
+        with suppress(Exception):  # as when its code hands a deferred norm to something that is not torch
+            return agree(norms.normed(self._run(type(self._module).forward)), self._expected)
+        return False
+
+    def _run(self, forward: Any) -> list[Tensor]:
         self._seen.clear()
-        self._results.clear()
-        self.turns, self._cache.waiting = False, None
-
-        def watch(inputs: list[Tensor], outputs: list[Tensor]) -> None:
-            self.turns = True
-            self._seen += outputs
-            memory = {x.untyped_storage().data_ptr() for x in inputs}
-            sources.extend(name for name, x in self._results if x.untyped_storage().data_ptr() in memory)
-
-        norms = tuple(getattr(self._module, name) for name in (flow.norms if flow else ()))
-        hidden = wave(*self._shape)
-        planned = Call(flow, norms, self._cache if flow and flow.may_wait else None, watcher=watch)
-        output = self._module.forward(hidden, **self._arguments, prelayer_call=planned)
+        self._cache.waiting, hidden = None, wave(*self._shape)
+        output = forward(self._module, hidden, **self._arguments)
         outputs = [x for x in (output if isinstance(output, tuple) else [output]) if isinstance(x, Tensor)]
-        return [*self._seen, hidden, *outputs], tuple(dict.fromkeys(sources))
+        return [*self._seen, hidden, *outputs]
 
-    def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        self._results += [
-            (name, x) for x in (output if isinstance(output, tuple) else [output]) if isinstance(x, Tensor)
-        ]
+    def _makers(self, x: Tensor) -> Iterator[tuple[str, Any, Tensor]]:
+        """The calls of children whose results share its memory."""
+        for name, inputs, result in self._calls:
+            for part in result if isinstance(result, tuple) else [result]:
+                if isinstance(part, Tensor) and part.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():
+                    yield name, inputs, part
 
-
-def _agree(got: Tensor, expected: Tensor) -> bool:
-    return got.shape == expected.shape and got.allclose(expected, rtol=1e-3, atol=1e-3)
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return hasattr(module, "in_features") and hasattr(module, "out_features")
-
-
-def _may_be_norm(module: nn.Module) -> bool:
-    has_eps = isinstance(getattr(module, rotation.eps_name(module), None), float)
-    return classes.is_stock(type(module)) and has_eps and [p.dim() for p in module.parameters()] == [1]
-
-
-def _stand_in(module: Any, seen: list[Tensor], phase: int = 0) -> Any:
-    if _is_linear(module):
-        return _Product(module.out_features, seen, phase)
-    twin = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    for name, value in vars(module).items():
-        if isinstance(value, transformers.PretrainedConfig):
-            vars(twin)[name] = internals.with_attention(value, "eager")
-        elif name not in MODULE_FIELDS and name != "forward":
-            vars(twin)[name] = (
-                _EPS if name in ("eps", "variance_epsilon") else copy.copy(value) if isinstance(value, dict) else value
-            )
-    for name, tensor in [
-        *module.named_parameters(recurse=False),
-        *module.named_buffers(recurse=False, remove_duplicate=False),
-    ]:
-        if tensor.numel() > _MAX_VALUES:
-            raise MemoryError(name)
-        values = wave(*tensor.shape, phase=phase).abs()
-        if isinstance(tensor, nn.Parameter):
-            twin.register_parameter(name, nn.Parameter(values))
-        else:
-            twin.register_buffer(name, values if tensor.is_floating_point() else tensor.cpu())
-    for name, child in module._modules.items():
-        phase += 1
-        twin.add_module(name, None if child is None else _stand_in(child, seen, phase))
-    for name in (name for name, value in module._parameters.items() if value is None):
-        twin.register_parameter(name, None)
-    return twin.eval()
+    def _norm_before(self, x: Tensor) -> tuple[str, float, Tensor] | None:
+        """The name, offset and input of the RMSNorm of whole heads that made x, if one did."""
+        for name, inputs, result in self._makers(x):
+            norm = getattr(self._module, name)
+            is_known = classes.is_stock(type(norm)) or type(norm) is nn.RMSNorm
+            if not is_known or len(inputs) != 1 or norms.eps_of(norm) != EPS or result.numel() != x.numel():
+                continue
+            if [(key, p.shape) for key, p in norm.named_parameters()] == [("weight", x.shape[-1:])]:
+                for offset in (0.0, 1.0):
+                    if agree(functional.rms_norm(inputs[0], x.shape[-1:], offset + norm.weight, EPS), result):
+                        return name, offset, inputs[0]
+        return None

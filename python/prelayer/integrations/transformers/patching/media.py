@@ -1,28 +1,43 @@
 """Puts the position builder and merge_embeds into a vision-language model.
 
-The model's own forward still runs, but is given no media. They travel past it, as one more keyword, to a hook that
-merges them just before the language model.
+The model's own forward still runs, but is given no media. They travel past it, as one more keyword, to the
+language model's call, which merges them first.
 """
 
 import functools
 import inspect
+import numbers
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from prelayer.integrations.transformers.internals import ADD_DEEPSTACK
+from prelayer.integrations.transformers.patching.classes import overriding, unpatched_class
 from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import position_ids
 
-FIELDS = "prelayer_config"  # the attribute that holds the config's fields, read once
 _MERGE = "prelayer_merge"
-_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+_MEDIA = (*PIXELS.values(), "mm_encoder_outputs")
 _READ_FOR_POSITIONS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+
+
+def fields_of(config: Any) -> dict[str, Any]:
+    """The numbers and names that it and its parts have now. `to_dict` takes a hundred times as long."""
+    fields = {"model_type": config.model_type}
+    for name, value in vars(config).items():
+        if isinstance(value, transformers.PretrainedConfig):
+            fields[name] = fields_of(value)
+        elif isinstance(value, numbers.Real | str | Tensor):
+            fields[name] = value
+    return fields
 
 
 def model_overrides(base: Any) -> dict[str, Any]:
     forward_names, index_names = _parameters(base.forward), _parameters(base.get_rope_index)
+    first_media = min(i for i, name in enumerate((*forward_names, *_MEDIA)) if name in _MEDIA)
     not_for_encoders = (*forward_names, "past_key_values")
 
     def get_rope_index(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -32,23 +47,26 @@ def model_overrides(base: Any) -> dict[str, Any]:
         # To transformers, a mask's numbers do not mark packed prompts.
         mask = None if mask is None else mask.bool()
         try:
-            return position_ids(getattr(self, FIELDS), given["input_ids"], mask, **outputs)
+            return position_ids(fields_of(self.config), given["input_ids"], mask, **outputs)
         except ValueError as error:
             if "strict=False" not in str(error):
                 raise
             raise ValueError(f"{error}. Give the model what prelayer.position_ids returns, as position_ids") from None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        has_media = len(args) > first_media or any(kwargs.get(name) is not None for name in _MEDIA)
+        if not has_media or unpatched_class(self.language_model) is None:  # other code may have wrapped it
+            return base.forward(self, *args, **kwargs)
         given = _by_name(forward_names, args, kwargs)
         features = given.pop("mm_encoder_outputs", None)
-        pixels = {kind: given.pop(name) for kind, name in _PIXELS.items() if given.get(name) is not None}
+        pixels = {kind: given.pop(name) for kind, name in PIXELS.items() if given.get(name) is not None}
         if not pixels and not features:
             return base.forward(self, **given)
         if pixels and features is not None:
             raise ValueError(f"pass pixel values or mm_encoder_outputs, not both: got {', '.join(pixels)} pixels too")
 
         return_dict = given.pop("return_dict", None)
-        features = {kind: features[kind] for kind in _PIXELS if features and features.get(kind) is not None}
+        features = {kind: features[kind] for kind in PIXELS if features and features.get(kind) is not None}
         options = {name: value for name, value in given.items() if name not in not_for_encoders}
         for kind, values in pixels.items():
             encode = getattr(self, f"get_{kind}_features")
@@ -58,18 +76,28 @@ def model_overrides(base: Any) -> dict[str, Any]:
 
         output = base.forward(self, **given, return_dict=True)
         for kind, encoded in features.items():
-            if hasattr(output, f"{kind}_outputs"):  # in later releases
-                output[f"{kind}_outputs"] = encoded
+            output[f"{kind}_outputs"] = encoded
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
-    return {"forward": forward, "get_rope_index": get_rope_index}
+    return overriding(base, "forward", forward) | overriding(base, "get_rope_index", get_rope_index)
 
 
-def merge_hook(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+def merge_hook(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The language model's arguments, with any media merged."""
     if _MERGE not in kwargs:
-        return None
+        return args, kwargs
     others = {name: value for name, value in kwargs.items() if name != _MERGE}
     return args, {**others, **kwargs[_MERGE](kwargs["inputs_embeds"])}
+
+
+def language_model_overrides(base: Any) -> dict[str, Any]:
+    """Of `__call__`, so that its hooks see the merged inputs."""
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = merge_hook(self, args, kwargs)
+        return base.__call__(self, *args, **kwargs)
+
+    return {"__call__": call}
 
 
 def deepstack_overrides(base: Any) -> dict[str, Any]:
@@ -79,14 +107,14 @@ def deepstack_overrides(base: Any) -> dict[str, Any]:
         flat = hidden_states.flatten(0, 1)
         return _spoilt_unless(fits, flat + merge_embeds(torch.zeros_like(flat), rows, index)).view(hidden_states.shape)
 
-    return {ADD_DEEPSTACK: add_features}
+    return language_model_overrides(base) | overriding(base, ADD_DEEPSTACK, add_features)
 
 
 def _merged_inputs(
     model: Any, input_ids: Tensor | None, features: dict[str, Any], may_wait: bool, embeds: Tensor
 ) -> dict[str, Any]:
     """The arguments of the language model that media change."""
-    masks = dict(zip(_PIXELS, model.get_placeholder_mask(input_ids, inputs_embeds=embeds), strict=True))
+    masks = dict(zip(PIXELS, model.get_placeholder_mask(input_ids, inputs_embeds=embeds), strict=True))
     flat, indices, levels = embeds.flatten(0, 1), [], []
     for kind, encoded in features.items():
         rows = _joined(encoded.pooler_output).to(embeds)

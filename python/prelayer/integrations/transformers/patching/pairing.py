@@ -1,34 +1,48 @@
 """Measures a model's rotation function: tries each way in which our op can turn a head, until one gives the same."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from prelayer.integrations.transformers.patching.classes import global_names, is_stock
+from prelayer.integrations.transformers.patching import foreign
+from prelayer.integrations.transformers.patching.classes import is_stock
+from prelayer.integrations.transformers.patching.clones import global_names
 from prelayer.integrations.transformers.patching.columns import Columns, labels
-from prelayer.models.rotary_spec import PAIRINGS
+from prelayer.integrations.transformers.patching.stand_ins import wave
+from prelayer.models.rotary_spec import MAX_HEAD_SIZE, PAIRINGS
 
 HEADS_OPTION = "unsqueeze_dim"
 _PARTS = {"cos": "cos", "sin": "sin", "freqs_cis": "complex"}
 _TOKENS, _HEADS = 5, 3
 
 
-class Form(NamedTuple):
-    """A rotation function's parameters."""
+Site = tuple[str, str]  # a rotation function's module and name
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    """A rotation function, and its parameters."""
+
+    site: Site
+    function: Callable[..., Any]  # for the probes: it runs on a CPU
     names: tuple[str, ...]
     turned: tuple[str, ...]  # q and k, or one tensor
     tables: dict[str, str]  # the part of the embedding's result that each takes
     heads_default: int | None  # of HEADS_OPTION
     scope: dict[str, Any]  # its module's globals
     helpers: tuple[str, ...]
+
+    @property
+    def of_tower(self) -> bool:
+        return self.site[1].endswith("_vision")
 
 
 class Pairing(NamedTuple):
@@ -40,6 +54,7 @@ class Pairing(NamedTuple):
     adjacent: tuple[bool, bool]
     at_tail: bool | None  # None: it takes no head that is wider than what turns
     heads_first: tuple[tuple[int | None, bool], ...] = ()  # for each value of HEADS_OPTION
+    takes_batch: bool = False  # a tower's q and k may have a batch axis, which its positions lack
 
 
 def rotations(cls: Any) -> dict[str, Any]:
@@ -48,7 +63,7 @@ def rotations(cls: Any) -> dict[str, Any]:
 
 
 def form_of(function: Any) -> Form | None:
-    """None if other code has replaced it, or a helper of it such as rotate_half."""
+    """None if code that we do not know has replaced it, or a helper of it such as rotate_half."""
     if (form := _form(function)) is None:
         return None
     for name in form.helpers:
@@ -64,26 +79,30 @@ def _is_own(function: Any) -> bool:
 
 @functools.cache
 def _form(function: Any) -> Form | None:
-    """With the `kernels` package, the function is a module."""
+    if getattr(function, "__module__", None) == foreign.LIGER_ROPE and not hasattr(function, "__wrapped__"):
+        return LIGER_FORMS.get(function.__name__)
     if not _is_own(function):
         return None
-    scope = vars(sys.modules[function.__module__])
+    site = function.__module__, foreign.name_of(function)
+    return _read_form(site, function, vars(sys.modules[function.__module__]))
+
+
+def _read_form(site: Site, function: Any, scope: dict[str, Any]) -> Form:
     helpers = tuple(name for name in scope if name.startswith("rotate_"))
     parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     names = tuple(parameters)
     turned = tuple(itertools.takewhile(lambda name: name not in _PARTS, names))
+    tables = {name: _PARTS[name] for name in names if name in _PARTS}
     heads_default = parameters[HEADS_OPTION].default if HEADS_OPTION in parameters else None
-    return Form(names, turned, {name: _PARTS[name] for name in names if name in _PARTS}, heads_default, scope, helpers)
+    return Form(site, function, names, turned, tables, heads_default, scope, helpers)
 
 
-def wave(*shape: int, phase: float = 0.0) -> Tensor:
-    """Values for a probe, with a mean that is not zero. They leave torch's random numbers alone."""
-    return ((torch.arange(torch.Size(shape).numel(), dtype=torch.float32) * 1.7 + phase).sin() + 0.3).view(shape)
+LIGER_FORMS = {name: _read_form((foreign.LIGER_ROPE, name), f, {}) for name, f in foreign.LIGER_ROTATIONS.items()}
 
 
-def pairing_of(function: Any, columns: Columns) -> Pairing | None:
-    form = form_of(function)
-    if form is None or len(form.turned) not in (1, 2) or sorted(form.tables.values()) != sorted(columns.parts):
+@functools.lru_cache(256)
+def pairing_of(form: Form, columns: Columns) -> Pairing | None:
+    if len(form.turned) not in (1, 2) or sorted(form.tables.values()) != sorted(columns.parts):
         return None
     positions = torch.arange(columns.num_dims * _TOKENS).view(-1, _TOKENS) * 7 % 11
     inv_freq = labels(max(columns.indices) + 1)
@@ -91,21 +110,23 @@ def pairing_of(function: Any, columns: Columns) -> Pairing | None:
     tables, count = {name: made[part] for name, part in form.tables.items()}, len(columns.axes)
     samples, orders = [], {}
     options = (None,) if form.heads_default is None else (1, 2)
-    for option, heads_first, width in itertools.product(options, (False, True), (count, 2 * count, 2 * count + 2)):
+    widths = [width for width in (count, 2 * count, 2 * count + 2) if width <= MAX_HEAD_SIZE]
+    batches = [(), (2,)] if columns.of_tower else [(2,)]
+    for option, heads_first, width, batch in itertools.product(options, (False, True), widths, batches):
         shape = (_HEADS, _TOKENS) if heads_first else (_TOKENS, _HEADS)
-        inputs = [wave(*[1] * (not columns.of_tower), *shape, width, phase=i) for i in range(len(form.turned))]
+        inputs = [wave(*batch, *shape, width, phase=i) for i in range(len(form.turned))]
         try:
-            outputs = function(*inputs, **tables, **({} if option is None else {HEADS_OPTION: option}))
+            outputs = form.function(*inputs, **tables, **({} if option is None else {HEADS_OPTION: option}))
         except (RuntimeError, IndexError):  # it takes other shapes
             continue
         orders[option] = heads_first
         samples += [
             (*pair, heads_first) for pair in zip(inputs, [outputs] if len(inputs) == 1 else outputs, strict=True)
         ]
-    positions = positions if columns.of_tower else positions[:, None]
     for pairing in _candidates(columns) if samples else ():
         if all(_gives(pairing, positions, inv_freq, *sample) for sample in samples):
-            return pairing._replace(heads_first=tuple(orders.items()))
+            takes_batch = columns.of_tower and any(x.dim() == 4 for x, _, _ in samples)
+            return pairing._replace(heads_first=tuple(orders.items()), takes_batch=takes_batch)
     return None
 
 
@@ -132,5 +153,6 @@ def _gives(pairing: Pairing, positions: Tensor, inv_freq: Tensor, x: Tensor, the
         return False
     frequencies, axes = pairing.sign * inv_freq[list(pairing.indices)], torch.tensor(pairing.axes, dtype=torch.int32)
     layout = x.size(-1), *pairing.adjacent, still if pairing.at_tail else 0, 1.0, heads_first
+    positions = positions[:, None] if x.dim() == 4 else positions
     ours: Tensor = torch.ops.prelayer.apply_rope(positions, x, None, frequencies, axes, *layout)[0]
     return ours.shape == theirs.shape and ours.allclose(theirs, atol=1e-5)

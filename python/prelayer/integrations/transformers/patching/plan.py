@@ -1,115 +1,174 @@
 """Works out which modules of a model change and how, or why it is refused. Nothing is changed here."""
 
-import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import transformers
 from torch import nn
 
 from prelayer.integrations.transformers import internals
-from prelayer.integrations.transformers.patching import angles, classes, columns, media, rotation, tower
-from prelayer.integrations.transformers.patching.pairing import form_of, pairing_of, rotations
+from prelayer.integrations.transformers.patching import (
+    angles,
+    classes,
+    columns,
+    flow,
+    media,
+    media_probe,
+    rotation,
+    tower,
+)
+from prelayer.integrations.transformers.patching.pairing import LIGER_FORMS, Form, form_of, pairing_of, rotations
 from prelayer.models.table import ROWS, UNKNOWN
+
+_TOWER = "a part of the vision tower stays as it is"
 
 
 class Plan:
     def __init__(self, model: Any, max_model_len: int | None) -> None:
         self.moves: dict[nn.Module, type] = {}
         self.embeddings: dict[nn.Module, angles.Measured] = {}
-        self.attentions: list[nn.Module] = []
-        self.merger: Any = None  # the module that puts media among the text
+        self.flows: dict[nn.Module, rotation.Flow] = {}  # of every attention that changes
+        self.warnings: list[str] = []
+        self._problems: list[str] = []  # why a part of the language model stays as it is
+        self._probed: dict[Any, rotation.Flow | ValueError | None] = {}
         modules = list(model.modules())
-        named = {cls: rotations(cls) for cls in set(map(classes.own_class, modules))}
-        sites = {cls: {(cls.__module__, name): f for name, f in found.items()} for cls, found in named.items() if found}
-        functions = {site: function for found in sites.values() for site, function in found.items()}
-        problems = [problem for module in modules for problem in self._add_embedding(module, functions, max_model_len)]
-        fitting = {site for each in self.embeddings.values() for found in each.pairings.values() for site in found}
-
+        self._rotations = {cls: rotations(cls) for cls in dict.fromkeys(map(classes.own_class, modules))}
+        forms = {form.site: form for cls in self._rotations for form in self._forms(cls)}
         for module in modules:
-            if fitting & sites.get(cls := classes.own_class(module), {}).keys():
-                if tower.ROTATION not in named[cls]:
-                    self.add(module, rotation.overrides)
-                elif not self.offer(module, tower.attention_overrides):
-                    continue
-                self.attentions.append(module)
-        if all(tower.ROTATION in named[classes.own_class(module)] for module in self.attentions):
-            self._refuse_or_warn(model, functions, problems)
-        self._add_towers(modules, {cls for cls, found in named.items() if tower.ROTATION in found})
+            self._add_embedding(module, list(forms.values()), max_model_len)
+        for module in modules:
+            if self._rotations[classes.own_class(module)]:
+                self._add_attention(module)
+        if all(map(self._is_of_tower, self.flows)):
+            self._refuse_or_warn(model)
+        self._add_towers(modules)
         self._add_merger(model.base_model)
+        self.moves.setdefault(model, classes.subclass(classes.own_class(model), classes.no_overrides))
 
-    def add(self, module: nn.Module, overrides: classes.Overrides) -> None:
-        base = classes.own_class(module)
-        if not classes.is_stock(base) and not tower.may_be_product(module):
-            raise ValueError(
-                f"model has a {base.__name__} from {base.__module__}, but patch knows only transformers' own classes: "
-                "call it before other code changes the model"
-            )
-        cls = classes.subclass(base, overrides)
-        classes.check_movable(module, *(name for name, value in vars(cls).items() if callable(value)))
-        self.moves[module] = cls
+    def _forms(self, cls: type) -> list[Form]:
+        return [form for function in self._rotations[cls].values() if (form := form_of(function))]
 
-    def offer(self, module: nn.Module, overrides: classes.Overrides) -> bool:
-        """For a part of a tower, which other code may have taken over."""
+    def _is_of_tower(self, attention: nn.Module) -> bool:
+        return tower.ROTATION in self._rotations[classes.own_class(attention)]
+
+    @contextmanager
+    def _optional(self, consequence: str) -> Iterator[None]:
         try:
-            self.add(module, overrides)
+            yield
         except ValueError as error:
-            warnings.warn(f"a part of the vision tower stays as it is: {error}", stacklevel=4)
-        return module in self.moves
+            self.warnings.append(f"{consequence}: {error}")
 
-    def _add_embedding(self, module: nn.Module, functions: dict[angles.Site, Any], length: int | None) -> Iterator[str]:
-        """Yields why it stays as it is."""
+    def _add_embedding(self, module: nn.Module, forms: list[Form], length: int | None) -> None:
         try:
             measured = {kind: columns.measure(module, kind) for kind in columns.layer_types(module)}
         except (ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
-            yield f"its {type(module).__name__} is unlike ours: {error}"
+            self._problems.append(f"its {type(module).__name__} is unlike ours: {error}")
             return
         of_tower = any(each.of_tower for each in measured.values())
-        functions = {site: function for site, function in functions.items() if (site[1] == tower.ROTATION) == of_tower}
+        forms = [form for form in forms if form.of_tower == of_tower]
+        if not any(pairing_of(form, each) for form in forms for each in measured.values()):
+            if measured and not of_tower:
+                names = " or ".join(sorted({form.site[1] for form in forms}))
+                self._problems.append(
+                    f"our op cannot give what {names} does with its {type(module).__name__}"
+                    if forms
+                    else "the forward of its attention names no rotation function: other code may have replaced it"
+                )
+            return
+        forms += [form for form in LIGER_FORMS.values() if form.of_tower == of_tower]  # it may be applied later
         pairings = {
-            kind: {site: pairing for site, function in functions.items() if (pairing := pairing_of(function, each))}
+            kind: {form.site: pairing for form in forms if (pairing := pairing_of(form, each))}
             for kind, each in measured.items()
         }
-        if any(pairings.values()):
-            (self.offer if of_tower else self.add)(module, angles.overrides)
-        elif of_tower:
-            return
-        elif measured and functions:
-            names = " or ".join(sorted({name for _, name in functions}))
-            yield f"our op cannot give what {names} does with its {type(module).__name__}"
-        elif measured:
-            yield "the forward of its attention names no rotation function: other code may have replaced it"
-        if module in self.moves:
+        with self._optional(_TOWER) if of_tower else nullcontext():
+            self.moves[module] = _class_for(module, angles.overrides)
             fixed = None if length is None else angles.fixed_at(module, measured, length)
             self.embeddings[module] = angles.Measured(measured, pairings, angles.sections_of(module), fixed)
 
-    def _refuse_or_warn(self, model: Any, functions: dict[angles.Site, Any], problems: list[str]) -> None:
+    def _add_attention(self, module: nn.Module) -> None:
+        fitting = {site for each in self.embeddings.values() for found in each.pairings.values() for site in found}
+        fits = any(form.site in fitting for form in self._forms(classes.own_class(module)))
+        if self._is_of_tower(module):
+            with self._optional(_TOWER):
+                if not fits:
+                    raise ValueError(f"our op cannot give the rotation of its {type(module).__name__}")
+                cls = _class_for(module, tower.attention_overrides)
+                if (found := self._flow(module, cls)) is None:
+                    raise ValueError(f"its {type(module).__name__} cannot be probed")
+                self._take(module, cls, found)
+        elif fits:
+            cls = _class_for(module, rotation.overrides)
+            try:
+                # Each call's tables and shapes are checked, so one that cannot be probed only keeps its norms.
+                self._take(module, cls, self._flow(module, cls) or rotation.Flow())
+            except ValueError as error:
+                self._problems.insert(0, str(error))
+                self.warnings.append(f"an attention stays as it is: {error}")
+
+    def _flow(self, attention: nn.Module, cls: type) -> rotation.Flow | None:
+        if (likeness := flow.likeness(attention)) not in self._probed:
+            try:
+                self._probed[likeness] = flow.flow_of(attention, cls, self.embeddings, self._is_of_tower(attention))
+            except ValueError as error:
+                self._probed[likeness] = error
+        if isinstance(found := self._probed[likeness], ValueError):
+            raise found
+        return found
+
+    def _take(self, attention: nn.Module, cls: type, found: rotation.Flow) -> None:
+        self.moves[attention], self.flows[attention] = cls, found
+        for norm in (getattr(attention, name) for name in found.norms):
+            self.moves[norm] = classes.subclass(classes.own_class(norm), rotation.norm_overrides)
+
+    def _refuse_or_warn(self, model: Any) -> None:
         """No attention of the language model is ours."""
-        for (home, name), function in functions.items():
-            if name != tower.ROTATION and home.startswith(classes.STOCK) and form_of(function) is None:
-                warnings.warn(f"other code has replaced {home}.{name} or a helper of it, so it stays", stacklevel=4)
-                return
-        reason = (
-            problems[0] if problems else "it has no rotary embedding with an inv_freq, or no attention that uses one"
+        for cls, functions in self._rotations.items():
+            for name, function in functions.items():
+                if name != tower.ROTATION and classes.is_stock(cls) and form_of(function) is None:
+                    self.warnings.append(
+                        f"other code has replaced {cls.__module__}.{name} or a helper of it, so it stays"
+                    )
+                    return
+        reason = next(
+            iter(self._problems), "it has no rotary embedding with an inv_freq, or no attention that uses one"
         )
         raise ValueError(
             f"patch cannot take this {type(model).__name__}, of model_type {model.config.model_type!r}: {reason}"
         )
 
-    def _add_towers(self, modules: list[nn.Module], attention_classes: set[type]) -> None:
+    def _add_towers(self, modules: list[nn.Module]) -> None:
         """A tower is the smallest whole model around such attention."""
         whole = [set(module.modules()) for module in modules if isinstance(module, transformers.PreTrainedModel)]
-        firsts = {classes.own_class(module): module for module in self.attentions}
-        for first in (module for cls, module in firsts.items() if cls in attention_classes):
+        for first in {classes.own_class(each): each for each in self.flows if self._is_of_tower(each)}.values():
             for module in min((parts for parts in whole if first in parts), key=len):
-                if tower.may_be_product(module):
-                    self.offer(module, tower.convolution_overrides)
-                elif hasattr(module, tower.REORDER):
-                    self.offer(module, tower.reorder_overrides)
+                with self._optional(_TOWER):
+                    if tower.may_be_matmul(module):
+                        self.moves[module] = _class_for(module, tower.convolution_overrides)
+                    elif hasattr(module, tower.REORDER):
+                        tower.check_reorder(module)
+                        self.moves[module] = _class_for(module, tower.reorder_overrides)
 
     def _add_merger(self, core: Any) -> None:
-        if ROWS.get(core.config.model_type, UNKNOWN).tower and hasattr(core, "language_model"):
-            self.merger = core
-            self.add(core, media.model_overrides)
-            if hasattr(core.language_model, internals.ADD_DEEPSTACK):
-                self.add(core.language_model, media.deepstack_overrides)
+        """`core` is the module that puts media among the text."""
+        if not ROWS.get(core.config.model_type, UNKNOWN).tower or not hasattr(core, "language_model"):
+            return
+        decoder = core.language_model
+        has_deepstack = hasattr(decoder, internals.ADD_DEEPSTACK)
+        overrides = media.deepstack_overrides if has_deepstack else media.language_model_overrides
+        with self._optional("the model's own code places and merges its media"):
+            moves = {core: _class_for(core, media.model_overrides), decoder: _class_for(decoder, overrides)}
+            media_probe.check(core)
+            self.moves |= moves
+
+
+def _class_for(module: nn.Module, overrides: classes.Overrides) -> type:
+    base = classes.own_class(module)
+    if not classes.is_stock(base) and not tower.may_be_matmul(module):
+        raise ValueError(
+            f"model has a {base.__name__} from {base.__module__}, but patch knows only transformers' own classes: "
+            "call it before other code changes the model"
+        )
+    cls = classes.subclass(base, overrides)
+    classes.check_movable(module, cls)
+    return cls

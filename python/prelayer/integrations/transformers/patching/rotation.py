@@ -1,163 +1,108 @@
-"""Runs an attention module's own forward, with our op in the place of its rotation function.
+"""Runs an attention module's own forward, with our op in the place of its rotation function and its q and k norms.
 
-In inference the op works in place, and also does the work of the RMSNorms of q and k, which then pass their input on.
+Training and inference take the same way, and so give the same bits. docs/design.md draws it.
 """
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from prelayer._torch import has_hooks
-from prelayer.integrations.transformers.patching import classes
+from prelayer._torch import EAGER_CALL, call_module
+from prelayer.integrations.transformers.patching import classes, clones, foreign, norms
 from prelayer.integrations.transformers.patching.angles import Angles, noted
+from prelayer.integrations.transformers.patching.cache import RotatingCache, are_unwatched
 from prelayer.integrations.transformers.patching.pairing import HEADS_OPTION, Form, form_of, rotations
-from prelayer.ops.direct import fastest
-from prelayer.ops.tangents import refuse_tangents
+from prelayer.models.rotary_spec import MAX_HEAD_SIZE
+from prelayer.ops.rotary import apply_rope
 
-FLOW = "prelayer_flow"  # the attention's attribute
-
-_apply_rope = torch.ops.prelayer.apply_rope.default
-_apply_rope_ = fastest("apply_rope_")
-_apply_rope_and_cache_ = fastest("apply_rope_and_cache_")
+FLOW = f"{classes.PREFIX}qk_flow"  # the attention's attribute
 
 
 class Flow(NamedTuple):
-    """A way in which an attention's q and k may be overwritten."""
+    """What the probe found of an attention's q and k."""
 
-    sources: tuple[str, ...]  # the children whose results they are
-    norms: tuple[str, ...] = ()  # of those, the ones that the op stands in for
+    sources: tuple[str, ...] = ()  # the children whose results they are, under any deferred norms
+    norms: tuple[str, ...] = ()  # the children that are deferred
     norm_offset: float = 0.0
-    may_wait: bool = False  # nothing reads them until k is handed to the cache
-
-
-class RotatingCache:
-    """A KV cache to which the rotation is left, so that one launch also stores. `update` must call `rotate_`."""
-
-    waiting: tuple[Any, ...] | None = None  # the arguments of apply_rope_
-
-    def rotate_(self, k: Tensor, v: Tensor, rows: tuple[Tensor, Tensor, Tensor] | None = None) -> bool:
-        """Runs the rotation that waits, if any. True if that stored k and v in `rows`: two caches, and the slots."""
-        if self.waiting is None:
-            return False
-        (positions, q, waiting_k, *rest), self.waiting = self.waiting, None
-        if k is not waiting_k:
-            raise RuntimeError("attention no longer caches the k that it rotates, as it did at patch: patch it again")
-        if rows is None:
-            _apply_rope_(positions, q, k, *rest)
-        else:
-            _apply_rope_and_cache_(positions, q, k, v, *rows, *rest, None, None)
-        return rows is not None
+    may_wait: bool = False  # a RotatingCache may rotate them in place: nothing else reads them before it gets k
 
 
 @dataclasses.dataclass(slots=True)
 class Call:
     """One call of an attention."""
 
-    flow: Flow | None  # None: q and k are copied
-    norms: Sequence[Any] = ()
+    flow: Flow
     cache: RotatingCache | None = None
-    put_off: dict[int, Any] = dataclasses.field(default_factory=dict)  # norms, by the address of their input
-    angles: Angles | None = None
-    watcher: Callable[[list[Tensor], list[Tensor]], None] | None = None  # sees what is turned, before and after
+    angles: Angles | None = None  # of its latest rotation
 
 
 CALL: ContextVar[Call] = ContextVar("call")
+_UNPROBED = Flow()
 
 
 def overrides(base: Any) -> dict[str, Any]:
-    return {"forward": forward_with(base, lambda scope: {})}
+    return forward_with(base, lambda scope: {})
 
 
-def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, Any]]) -> Callable[..., Any]:
+def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
     def changed(scope: dict[str, Any]) -> dict[str, Any]:
-        return {**{name: functools.partial(_rotate, scope, name) for name in rotations(base)}, **more_globals(scope)}
+        return {name: functools.partial(_rotate, scope, name) for name in rotations(base)} | more_globals(scope)
 
-    twin = classes.with_globals(base.forward, changed)
+    own = foreign.without_hub_rotation(base.forward, rotations(base).values())
+    clone = clones.with_globals(own, changed)
 
-    @classes.outside_compiler
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        token = CALL.set(call := kwargs.pop("prelayer_call", None) or _planned(self, *args, *kwargs.values()))
+        call = Call(vars(self).get(FLOW, _UNPROBED))
+        if call.flow.may_wait and not torch.is_grad_enabled():
+            for given in (*args, *kwargs.values()):
+                if isinstance(given, RotatingCache) and are_unwatched(self, call.flow.sources):
+                    call.cache = given
+        token = CALL.set(call)
         try:
-            output = twin(self, *args, **kwargs)
+            output = clone(self, *args, **kwargs)
         finally:
             CALL.reset(token)
-        if call.put_off or (call.cache is not None and call.cache.waiting):
+        if call.cache is not None and call.cache.waiting:
             raise RuntimeError(f"a {base.__name__} no longer treats q and k as it did at patch: patch it again")
         return output
 
-    return forward
+    return classes.overriding(base, "forward", forward, compiled=foreign.without_idle_renaming(own))
 
 
 def norm_overrides(base: Any) -> dict[str, Any]:
-    own, methods = base.forward, [item for item in vars(base).items() if inspect.isfunction(item[1])]
+    """It acts above the forward, which Hub kernels and Liger set on the instance."""
+    probed = norms.methods_of(base)
 
-    @classes.outside_compiler
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = CALL.get(None)
-        if call is None or self not in call.norms or len(args) != 1 or kwargs or type(args[0]) is not Tensor:
-            return own(self, *args, **kwargs)
-        for name, method in methods:
-            if getattr(base, name) is not method or name in vars(self):  # such as Gemma's _norm
-                return own(self, *args)
-        call.put_off[args[0].data_ptr()] = self
-        return args[0]
+    def call_norm(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = None if is_dynamo_compiling() else CALL.get(None)
+        is_due = call is not None and call.flow.norms and len(args) == 1 and not kwargs
+        if call and is_due and (deferred := norms.deferred(self, args[0], call.flow.norm_offset, probed)) is not None:
+            return deferred
+        return call_module(self, *args, **kwargs)
 
-    return {"forward": forward}
-
-
-def eps_name(norm: nn.Module) -> str:
-    return "variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"
-
-
-def _planned(attention: nn.Module, *arguments: Any) -> Call:
-    if torch.is_grad_enabled():
-        return Call(None)
-    children: dict[str, Any] = attention._modules
-    cache, has_tables = None, False  # some models hand none to their layers without positions
-    for given in arguments:
-        if type(given) is tuple:
-            has_tables = has_tables or bool(given and noted(given[0])[0])
-        elif isinstance(given, RotatingCache):
-            cache = given
-    for flow in vars(attention).get(FLOW, ()):
-        # A checkpoint's first pass has no gradients, and must round as its second does.
-        if (not flow.norms or (has_tables and not attention.training)) and _are_plain(children, flow.sources):
-            return Call(flow, [children[name] for name in flow.norms], cache if flow.may_wait else None)
-    return Call(None)
-
-
-def _are_plain(children: dict[str, Any], names: tuple[str, ...]) -> bool:
-    """A hook, an adapter or a replaced method may keep what a child returns, which must then stay as it is."""
-    for name in names:
-        child: Any = children.get(name)
-        is_leaf = type(child) is nn.Linear or (classes.is_stock(type(child)) and not child._modules)
-        if not is_leaf or has_hooks(child) or "forward" in vars(child):
-            return False
-    return True
+    return {EAGER_CALL: call_norm}
 
 
 def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     """The model's own function runs if other code has replaced it, or if it is called as it was not measured."""
     function, call = scope[name], CALL.get()
-    if form := form_of(function):
+    if (form := form_of(function)) and len(args) <= len(form.names):
         given = dict(zip(form.names, args, strict=False), **kwargs)
+        option = given.pop(HEADS_OPTION, form.heads_default)
         angles = call.angles = _angles_of(form, given)
-        if angles and (turn := angles.turns.get((scope["__name__"], name))):
-            heads_first = dict(turn[0].heads_first).get(given.pop(HEADS_OPTION, form.heads_default))
-            inputs = [given[each] for each in form.turned if each in given]
-            is_usual = heads_first is not None and len(given) == len(form.turned) + len(form.tables)
-            if is_usual and inputs[0].size(-2 if heads_first else -3) == angles.positions.size(-1):  # or they broadcast
-                outputs = _turned(call, angles, turn, bool(heads_first), *inputs)
-                if call.watcher:
-                    call.watcher(inputs, outputs)
-                return outputs[0] if len(outputs) == 1 else tuple(outputs)
-    return function(*(_normed(call, x) for x in args), **{key: _normed(call, x) for key, x in kwargs.items()})
+        if angles and len(given) == len(form.turned) + len(form.tables):
+            inputs = [given[each] for each in form.turned]
+            if len(inputs) == 2 and (outputs := _launch(call, angles, form, option, *inputs)):
+                return outputs
+            if all(apart := [_launch(call, angles, form, option, x) for x in inputs]):
+                return apart[0][0] if len(apart) == 1 else (apart[0][0], apart[1][0])
+    return function(*norms.normed(args), **{key: norms.normed(x) for key, x in kwargs.items()})
 
 
 def _angles_of(form: Form, given: dict[str, Any]) -> Angles | None:
@@ -165,39 +110,45 @@ def _angles_of(form: Form, given: dict[str, Any]) -> Angles | None:
     found = None
     for name, part in form.tables.items():
         angles, is_part = noted(given.get(name))
-        if is_part != part or found not in (None, angles):
+        if angles is None or is_part != part or found not in (None, angles):
             return None
         found = angles
     return found
 
 
-def _normed(call: Call, x: Any) -> Any:
-    norm = call.put_off.pop(x.data_ptr(), None) if call.put_off and isinstance(x, Tensor) else None
-    return x if norm is None else classes.own_class(norm).forward(norm, x)
+def _launch(call: Call, angles: Angles, form: Form, option: int | None, q: Any, k: Any = None) -> Any:
+    """The rotated q and k, or None if one launch cannot give them."""
+    (q, q_weight, q_constants), (k, k_weight, k_constants) = norms.taken_apart(q), norms.taken_apart(k)
+    if k is not None and (k.dtype != q.dtype or (q_constants and k_constants and q_constants != k_constants)):
+        return None
+    key = form, option, q.shape, q.shape if k is None else k.shape
+    if (found := angles.shared.get(key)) is None:
+        found = angles.shared[key] = _layout(angles, *key)
+    if not found:
+        return None
+    positions, layout = found
+    eps, norm_offset = q_constants or k_constants or (0.0, 0.0)
+    cache, heads_first = call.cache, layout[-1]
+    is_as_probed = (q_weight is not None) + (k_weight is not None) == len(call.flow.norms)
+    if cache is None or cache.waiting or k is None or not heads_first or not is_as_probed:
+        return apply_rope(positions, q, k, *layout, False, q_weight, k_weight, eps, norm_offset)
+    cache.waiting = positions, q, k, *layout, q_weight, k_weight, eps, norm_offset
+    return q, k
 
 
-def _turned(call: Call, angles: Angles, turn: Any, heads_first: bool, q: Any, k: Any = None) -> list[Any]:
-    width, (q_weight, eps), (k_weight, k_eps) = q.size(-1), _norm_of(call, q), _norm_of(call, k)
-    if k is not None and (k.dtype != q.dtype or k.size(-1) != width or eps != k_eps):
-        return [_turned(call, angles, turn, heads_first, x)[0] for x in (q, k)]
+def _layout(angles: Angles, form: Form, option: int | None, q: torch.Size, k: torch.Size) -> tuple[Any, ...]:
+    """The op's positions and convention. Empty for shapes that the model's function would broadcast or refuse."""
+    if (turn := angles.turns.get(form.site)) is None:
+        return ()
     pairing, frequencies, axes = turn
-    offset = width - 2 * len(pairing.indices) if pairing.at_tail else 0
-    arguments = angles.positions, q, k, frequencies, axes, width, *pairing.adjacent, offset, angles.scale, heads_first
-    if call.flow is None:
-        refuse_tangents(q=q, k=k)
-        return list(_apply_rope(*arguments)[: 1 + (k is not None)])
-    in_place = *arguments, q_weight, k_weight, eps, call.flow.norm_offset
-    if call.cache is not None and k is not None and heads_first and not call.cache.waiting:
-        call.cache.waiting = in_place
-    else:
-        _apply_rope_(*in_place)
-    outputs = [q] if k is None else [q, k]
-    for x in outputs if call.put_off else ():
-        call.put_off.pop(x.data_ptr(), None)
-    return outputs
-
-
-def _norm_of(call: Call, x: Tensor | None) -> tuple[Tensor | None, float]:
-    """The weight and eps of the norm that was put off for x."""
-    norm = call.put_off.get(x.data_ptr()) if call.put_off and x is not None else None
-    return (None, 0.0) if norm is None else (norm.weight, getattr(norm, eps_name(norm)))
+    heads_first = dict(pairing.heads_first).get(option)
+    positions = angles.positions[:, None] if pairing.takes_batch and len(q) == 4 else angles.positions
+    if heads_first is None or not len(q) == len(k) == positions.dim() + 1:
+        return ()
+    tokens, width, still = -2 if heads_first else -3, q[-1], q[-1] - 2 * len(pairing.indices)
+    if not q[tokens] == k[tokens] == positions.size(-1) or (len(q) == 4 and positions.size(1) not in (1, q[0])):
+        return ()
+    if (q[0], width) != (k[0], k[-1]) or width > MAX_HEAD_SIZE or still < 0 or (still and pairing.at_tail is None):
+        return ()
+    offset = still if pairing.at_tail else 0
+    return positions, (frequencies, axes, width, *pairing.adjacent, offset, angles.scale, heads_first)

@@ -1,4 +1,4 @@
-"""In a vision tower: one attention call for all pictures and windows, and a matrix product for a convolution."""
+"""In a vision tower: one attention call for all images and windows, and a matmul for a convolution."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prelayer.integrations.transformers import internals, kernels
-from prelayer.integrations.transformers.patching import classes, rotation
+from prelayer.integrations.transformers.patching import classes, clones, rotation
 from prelayer.integrations.transformers.patching.angles import noted, with_note
+from prelayer.integrations.transformers.patching.stand_ins import agree, hollow, wave
 
 ROTATION = "apply_rotary_pos_emb_vision"
 REORDER = "permute_input_for_window_attn"  # of a tower that holds its patches window by window
@@ -35,11 +36,11 @@ def attention_overrides(base: Any) -> dict[str, Any]:
         def interface(name: str, default: Any) -> Any:
             return _attend if is_sdpa(name) else scope[_ATTENTIONS].get_interface(name, default)
 
-        if not {_IS_FLASH, _ATTENTIONS} <= classes.global_names(base.forward).keys():
+        if not {_IS_FLASH, _ATTENTIONS} <= clones.global_names(base.forward).keys():
             return {}
         return {_IS_FLASH: is_flash, _ATTENTIONS: SimpleNamespace(get_interface=interface)}
 
-    return {"forward": rotation.forward_with(base, one_call)}
+    return rotation.forward_with(base, one_call)
 
 
 def _attend(
@@ -59,7 +60,6 @@ def _attend(
 def reorder_overrides(base: Any) -> dict[str, Any]:
     own = getattr(base, REORDER)
 
-    @classes.outside_compiler
     def reorder(self: nn.Module, rows: Tensor, window_index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The positions follow their cos and sin."""
         moved: Tensor = own(self, rows, window_index, *args, **kwargs)
@@ -68,13 +68,26 @@ def reorder_overrides(base: Any) -> dict[str, Any]:
             if (key := id(window_index)) not in angles.shared:
                 positions = own(self, angles.positions.T, window_index, *args, **kwargs).T
                 angles.shared[key] = window_index, dataclasses.replace(angles, positions=positions, shared={})
-            return with_note(moved, angles.shared[key][1], part)
+            return with_note(moved, lambda: angles.shared[key][1], part)
         return moved
 
-    return {REORDER: reorder}
+    return classes.overriding(base, REORDER, reorder, compiled=own)
 
 
-def may_be_product(module: nn.Module) -> bool:
+def check_reorder(tower: Any) -> None:
+    """Raises unless its method moves whole rows, so that positions can go the way of cos and sin."""
+    order = torch.tensor([2, 0, 3, 1])
+    try:
+        reorder, count = getattr(hollow(tower), REORDER), len(order) * tower.spatial_merge_unit
+        rows = wave(count, 6)
+        is_right = agree(reorder(rows, order, count), rows[reorder(torch.arange(count)[:, None], order, count)[:, 0]])
+    except Exception as error:  # a later release's code may raise anything for a stand-in
+        raise ValueError(f"its {REORDER} fails on a probe: {error!r}") from error
+    if not is_right:
+        raise ValueError(f"its {REORDER} does more than to move rows")
+
+
+def may_be_matmul(module: nn.Module) -> bool:
     conv: Any = module
     if classes.own_class(module) not in (nn.Conv2d, nn.Conv3d):
         return False
@@ -87,10 +100,10 @@ def convolution_overrides(base: Any) -> dict[str, Any]:
     own = base.forward
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        """A kernel that covers its whole input is a matrix product, which is many times as fast."""
+        """A kernel that covers its whole input is a matmul, which is many times as fast."""
         if input.shape[2:] != self.kernel_size:
             return own(self, input)  # type: ignore[no-any-return]
         rows = functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)
         return rows.view(*rows.shape, *[1] * len(self.kernel_size))
 
-    return {"forward": forward}
+    return classes.overriding(base, "forward", forward)

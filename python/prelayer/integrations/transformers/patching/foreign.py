@@ -1,0 +1,103 @@
+"""What we know of the libraries that also change a model: accelerate, compressed-tensors, kernels and Liger.
+
+Their private names are all here. Their kernels need a GPU, so the probes run what those compute, in plain torch.
+"""
+
+import inspect
+import sys
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LIGER_ROPE = "liger_kernel.transformers.rope"
+_HUB_LAYERS = "kernels._internals.layer.layer"
+_LIGER_NORMS = "liger_kernel.transformers.rms_norm"
+
+
+def kept_forwards(module: nn.Module, cls: Any) -> dict[str, Any]:
+    """The attributes in which an offloading wrapper keeps the forward of the module's class, with that of `cls`."""
+    own, former, kept = vars(module), type(module).forward, {}
+    for name in ("_old_forward", "forward"):  # accelerate's, while its hook is on and afterwards
+        if getattr(own.get(name), "__func__", None) is former:
+            kept[name] = types.MethodType(cls.forward, module)
+    if own.get(name := "_original_forward_func") is former:  # compressed-tensors'
+        kept[name] = cls.forward
+    return kept
+
+
+def is_hub_kernel(forward: Any) -> bool:
+    """Whether `kernels` has loaded this function, as the forward of a layer that computes what a model's own does."""
+    layers = getattr(sys.modules.get(_HUB_LAYERS), "_CACHED_LAYER", {})
+    return any(forward is layer.forward for layer in layers.values())
+
+
+def without_hub_rotation(forward: Any, rotations: Collection[Any]) -> Any:
+    """An attention's forward, less the decorator with which `kernels` sends only its rotation to the Hub's."""
+    routed = _enclosed(forward, "decorator_args")
+    return forward.__wrapped__ if routed and all(function in rotations for function in routed) else forward
+
+
+def without_idle_renaming(forward: Any) -> Any:
+    """Skips transformers' `deprecate_kwarg` in calls without that keyword.
+
+    Compiled code checks a guard on everything that a decorator read, at every call. This saves more than ours cost.
+    """
+    if not (old_name := _enclosed(forward, "old_name")):
+        return forward
+    inner = forward.__wrapped__
+    return lambda *args, **kwargs: (forward if old_name in kwargs else inner)(*args, **kwargs)
+
+
+def _enclosed(wrapper: Any, name: str) -> Any:
+    """What a decorator of `kernels` or of transformers was given."""
+    if not inspect.isfunction(wrapper) or not hasattr(wrapper, "__wrapped__"):
+        return None
+    is_known = wrapper.__globals__.get("__name__") in (_HUB_LAYERS, "transformers.utils.deprecation")
+    return inspect.getclosurevars(wrapper).nonlocals.get(name) if is_known else None
+
+
+def is_liger_norm(forward: Any) -> bool:
+    """Whether it multiplies the normed rows by its module's `offset + weight`."""
+    return getattr(forward, "__module__", None) == _LIGER_NORMS and not hasattr(forward, "__wrapped__")
+
+
+def _halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Pairs channel i with i + the tables' width. Any further channels pass."""
+    first, second, rest = x.tensor_split([cos.size(-1), 2 * cos.size(-1)], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _first_half(table: Tensor) -> Tensor:
+    """It is all that Liger reads. Its releases differ on a table whose second half is no repeat."""
+    first, second = table.chunk(2, -1)
+    if not torch.equal(first, second):
+        raise RuntimeError("the table's halves differ")
+    return first
+
+
+def _liger_text(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_halves(x, _first_half(cos)[:, None], _first_half(sin)[:, None]) for x in (q, k))
+
+
+def _liger_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_halves(x, *(table[:, None, :, : q.size(-1) // 2] for table in (cos, sin))) for x in (q, k))
+
+
+def _liger_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return _liger_text(q, k, cos, sin)  # the tables lack the batch axis, and q has its heads where that puts them
+
+
+# By their names in LIGER_ROPE. Liger sets them as a modeling file's rotation, where the file's own is then lost.
+LIGER_ROTATIONS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "liger_rotary_pos_emb": _liger_text,
+    "liger_rotary_pos_emb_gpt_oss": _liger_gpt_oss,
+    "liger_rotary_pos_emb_vision": _liger_vision,
+}
+
+
+def name_of(function: Any) -> str:
+    """`kernels` turns a function that it may replace into a module, whose pickle is the function's name."""
+    return str(function.__reduce__() if isinstance(function, nn.Module) else function.__name__)

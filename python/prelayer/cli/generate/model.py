@@ -32,7 +32,8 @@ def load(name: str, dtype: str, device: torch.device) -> Loaded:
         model_type = transformers.PretrainedConfig.get_config_dict(name)[0].get("model_type")
         sees = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=dtype, **local_code_only).to(device)
+        # Hub kernels would be downloaded at the next eval() on a GPU, which fails offline. The engine has its own.
+        model = kind.from_pretrained(name, dtype=dtype, use_kernels=False, **local_code_only).to(device)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **local_code_only)
     except Exception as error:  # the hub client, the config classes and safetensors each have their own
         raise ValueError(f"--model {name} cannot be loaded: {error}") from error

@@ -1,8 +1,12 @@
 """A random model of Qwen3-VL-4B's shapes, end to end: patched beside transformers' own. On a CPU it is tiny.
 
-Both share their weights. Prefill is one prompt with an image, vision tower included; decode is one token after it; a
+All share their weights. Prefill is one prompt with an image, vision tower included; decode is one token after it; a
 training step is forward, backward and SGD on that prompt, with the tower frozen. "compiled" compiles the decoder
 layer, once for all layers. "no cuDNN" is eager with torch's flash kernel, which costs the host less.
+
+"transformers" has no Hub kernels: it is built from a config, where `from_pretrained` would download them on a GPU.
+On a GPU with liger-kernel, "Liger" has its defaults for this model (rotation, RMSNorms, and a fused head and
+loss), alone and under `patch`, in the eager rows.
 
 PRELAYER_BENCH_MODELS picks parts by pattern, such as "eager/*" or "compiled/decode,compiled/prefill".
 """
@@ -10,6 +14,7 @@ PRELAYER_BENCH_MODELS picks parts by pattern, such as "eager/*" or "compiled/dec
 import copy
 import fnmatch
 import functools
+import importlib.util
 import os
 import sys
 import time
@@ -68,7 +73,7 @@ def prefill(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any
 
 def decode(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any], None]) -> Step:
     cache = transformers.DynamicCache()
-    model(inputs["input_ids"], None, None, cache, **{k: v for k, v in inputs.items() if k != "input_ids"})
+    model.model(**inputs, cache=cache)
     filled = [dict(vars(layer)) for layer in cache.layers]
     token = inputs["input_ids"][:, -1:].clone()
     positions = (model.model.rope_deltas + inputs["input_ids"].size(1)).repeat(3, 1, 1)
@@ -77,7 +82,7 @@ def decode(model: Any, inputs: dict[str, Tensor], compile_layers: Callable[[Any]
     def step() -> Tensor:
         for layer, fields in zip(cache.layers, filled, strict=True):  # every step is the first after the prompt
             vars(layer).update(fields)
-        return model(token, None, positions, cache).logits
+        return model(token, position_ids=positions, cache=cache).logits
 
     return step
 
@@ -109,9 +114,8 @@ class LayerCache:
 
 def compile_regions(model: Any) -> None:
     def run(compiled: Callable[..., Tensor], number: int, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        for name in ("cache", "past_key_values"):
-            if kwargs.get(name) is not None:
-                kwargs[name] = LayerCache(kwargs[name].layers[number])
+        if kwargs.get("cache") is not None:
+            kwargs["cache"] = LayerCache(kwargs["cache"].layers[number])
         return compiled(hidden_states, **kwargs)
 
     for number, layer in enumerate(model.get_decoder().layers):
@@ -123,10 +127,39 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def runs_liger(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+
+
+def with_liger(model: Any, make_step: Callable[[Any], Step]) -> Step:
+    """Liger replaces globals of the modeling file, which must be back in place for the other contenders."""
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_vl
+
+    scope = vars(sys.modules[type(model).__module__])
+    before = dict(scope)
+    apply_liger_kernel_to_qwen3_vl(model=model)
+    ligers = {name: value for name, value in scope.items() if value is not before[name]}
+    own = {name: before[name] for name in ligers}
+    inner = make_step(model)
+    scope.update(own)
+
+    def step() -> Tensor:
+        scope.update(ligers)
+        result = inner()
+        scope.update(own)
+        return result
+
+    return step
+
+
 def contenders(model: Any, inputs: dict[str, Tensor], mode: str, work: Callable[..., Step]) -> dict[str, Step]:
     compile_layers = compile_regions if mode == "compiled" else lambda model: None
-    models = {"prelayer": patch(twin(model)), "transformers": twin(model)}
-    return {name: work(model, inputs, compile_layers) for name, model in models.items()}
+    step_of = functools.partial(work, inputs=inputs, compile_layers=compile_layers)
+    steps = {"prelayer": step_of(patch(twin(model))), "transformers": step_of(twin(model))}
+    if mode == "eager" and runs_liger(model.device):
+        steps["Liger"] = with_liger(twin(model), step_of)
+        steps["Liger and prelayer"] = with_liger(twin(model), lambda model: step_of(patch(model)))
+    return steps
 
 
 def require_close(name: str, steps: dict[str, Step], limit: float) -> float:

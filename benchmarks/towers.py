@@ -1,6 +1,7 @@
 """Vision towers of real shapes with random weights: patched, as transformers ships them, and on flash attention.
 
-The flash contender makes transformers' one call for all sequences, to the same kernel as ours. On a CPU they are tiny.
+None has Hub kernels. The flash contender makes transformers' one call for all sequences, to the same kernel as
+ours. On a CPU they are tiny.
 """
 
 import random

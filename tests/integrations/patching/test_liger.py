@@ -5,6 +5,7 @@ Liger's kernels need a GPU. On a CPU its own code changes the model, and plain t
 
 import collections
 import copy
+import importlib
 import inspect
 import os
 import subprocess
@@ -27,6 +28,14 @@ pytestmark = pytest.mark.usefixtures("full_float32")
 def _norm(x, weight, eps, offset, *_):
     """Without `mean`, by which the test knows a norm of transformers."""
     return x * (x.square().sum(-1, keepdim=True) / len(weight) + eps).rsqrt() * (offset + weight)
+
+
+def keep_globals(monkeypatch, model):
+    """Those of its modeling file, which Liger replaces, are put back after the test."""
+    home = inspect.getmodule(type(model))
+    for name, value in vars(home).items():
+        if not name.startswith("__"):
+            monkeypatch.setattr(home, name, value)
 
 
 @pytest.fixture
@@ -54,10 +63,7 @@ def test_it_keeps_its_norms_and_mlps_while_ours_norms_and_rotates_q_and_k(
     plain = (tiny_model if has_media else tiny_causal)(model_type).to(device)
     model, inputs = copy.deepcopy(plain), tiny_prompt(plain, 4, *[(1, 2, 2)] * has_media, 3)
     logits, grads = plain(**inputs).logits, gradients(plain, inputs)
-    home = inspect.getmodule(type(plain))
-    for name, value in vars(home).items():
-        if not name.startswith("__"):
-            monkeypatch.setattr(home, name, value)  # so that it is put back
+    keep_globals(monkeypatch, plain)
     apply = getattr(liger, f"apply_liger_kernel_to_{model_type}")
 
     if order == "patch first":
@@ -83,18 +89,38 @@ def test_it_keeps_its_norms_and_mlps_while_ours_norms_and_rotates_q_and_k(
     assert not calls["rotation"]
 
 
+@pytest.mark.parametrize("model_type, name", [("gpt_oss", "gpt_oss"), ("llama4_text", "llama4")])
+@pytest.mark.parametrize("is_first", [False, True])
+@torch.no_grad()
+def test_ours_takes_the_place_of_its_other_rotations(monkeypatch, model_type, name, is_first):
+    model, ids = tiny_causal(model_type), torch.arange(1, 6)[None]
+    expected, without_liger = model(ids).logits, patch(copy.deepcopy(model))
+    with Ops() as alone:
+        without_liger(ids)
+    keep_globals(monkeypatch, model)
+    apply = getattr(liger, f"apply_liger_kernel_to_{name}")
+    steps = [lambda: apply(fused_linear_cross_entropy=False), lambda: patch(model)]
+    for step in steps if is_first else reversed(steps):
+        step()
+    with Ops() as ops:
+        assert_close(model(ids).logits, expected)
+    assert ops.rotations == alone.rotations > 0
+
+
 def assert_rotations_are_ligers(device):
     shapes = {
         "liger_rotary_pos_emb": [((2, 3, 5, 16), (2, 5, 8), 2), ((2, 3, 5, 16), (1, 5, 4), 2)],
         "liger_rotary_pos_emb_gpt_oss": [((2, 3, 5, 16), (2, 5, 8), 1)],
         "liger_rotary_pos_emb_vision": [((5, 3, 16), (5, 8), 2)],
     }
-    assert shapes.keys() == LIGER_ROTATIONS.keys()
-    for name, cases in shapes.items():
-        for heads, table, repeats in cases:
+    shapes["liger_llama4_text_rotary_pos_emb"] = [((2, 5, 3, 16), (1, 5, 8), 1)]
+    for (home, name), ours in LIGER_ROTATIONS.items():
+        for heads, table, repeats in shapes[name]:
             q, k = torch.randn(2, *heads, device=device)
-            cos, sin = torch.randn(2, *table, device=device).tile(repeats)
-            assert_close(LIGER_ROTATIONS[name](q, k, cos, sin), getattr(rope, name)(q.clone(), k.clone(), cos, sin))
+            tables = torch.randn(2, *table, device=device).tile(repeats)
+            tables = [torch.complex(*tables)] if "llama4" in name else tables
+            theirs = getattr(importlib.import_module(home), name)
+            assert_close(ours(q, k, *tables), theirs(q.clone(), k.clone(), *tables))
 
 
 def test_the_probes_stand_ins_give_what_its_rotations_do(device):

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LIGER_ROPE = "liger_kernel.transformers.rope"
+_LIGER = "liger_kernel.transformers"
 _HUB_LAYERS = "kernels._internals.layer.layer"
-_LIGER_NORMS = "liger_kernel.transformers.rms_norm"
 
 
 def kept_forwards(module: nn.Module, cls: Any) -> dict[str, Any]:
@@ -61,7 +60,7 @@ def _enclosed(wrapper: Any, name: str) -> Any:
 
 def is_liger_norm(forward: Any) -> bool:
     """Whether it multiplies the normed rows by its module's `offset + weight`."""
-    return getattr(forward, "__module__", None) == _LIGER_NORMS and not hasattr(forward, "__wrapped__")
+    return getattr(forward, "__module__", None) == f"{_LIGER}.rms_norm" and not hasattr(forward, "__wrapped__")
 
 
 def _halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -78,23 +77,30 @@ def _first_half(table: Tensor) -> Tensor:
     return first
 
 
-def _liger_text(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+def _liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     return tuple(_halves(x, _first_half(cos)[:, None], _first_half(sin)[:, None]) for x in (q, k))
 
 
 def _liger_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_halves(x, *(table[:, None, :, : q.size(-1) // 2] for table in (cos, sin))) for x in (q, k))
+    if q.size(-1) != 2 * cos.size(-1):
+        raise RuntimeError("it rotates whole heads")
+    return tuple(_halves(x, cos[:, None], sin[:, None]) for x in (q, k))
 
 
-def _liger_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    return _liger_text(q, k, cos, sin)  # the tables lack the batch axis, and q has its heads where that puts them
+def _liger_llama4(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
+    if xq.size(-1) != 2 * freqs_cis.size(-1):
+        raise RuntimeError("it rotates whole heads")
+    pairs = (torch.complex(x[..., ::2], x[..., 1::2]) * freqs_cis[:, :, None] for x in (xq, xk))
+    return tuple(torch.view_as_real(each).flatten(-2) for each in pairs)
 
 
-# By their names in LIGER_ROPE. Liger sets them as a modeling file's rotation, where the file's own is then lost.
-LIGER_ROTATIONS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
-    "liger_rotary_pos_emb": _liger_text,
-    "liger_rotary_pos_emb_gpt_oss": _liger_gpt_oss,
-    "liger_rotary_pos_emb_vision": _liger_vision,
+# By module and name. Liger sets them as a modeling file's rotation, where the file's own is then lost.
+LIGER_ROTATIONS: dict[tuple[str, str], Callable[..., tuple[Tensor, ...]]] = {
+    (f"{_LIGER}.rope", "liger_rotary_pos_emb"): _liger,
+    # Its tables lack the batch axis, and so its q has the heads where that puts them.
+    (f"{_LIGER}.rope", "liger_rotary_pos_emb_vision"): _liger,
+    (f"{_LIGER}.rope", "liger_rotary_pos_emb_gpt_oss"): _liger_gpt_oss,
+    (f"{_LIGER}.llama4_rope", "liger_llama4_text_rotary_pos_emb"): _liger_llama4,
 }
 
 

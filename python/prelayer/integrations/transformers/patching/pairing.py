@@ -79,8 +79,9 @@ def _is_own(function: Any) -> bool:
 
 @functools.cache
 def _form(function: Any) -> Form | None:
-    if getattr(function, "__module__", None) == foreign.LIGER_ROPE and not hasattr(function, "__wrapped__"):
-        return LIGER_FORMS.get(function.__name__)
+    is_bare = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
+    if is_bare and (form := LIGER_FORMS.get((function.__module__, function.__name__))):
+        return form
     if not _is_own(function):
         return None
     site = function.__module__, foreign.name_of(function)
@@ -97,7 +98,7 @@ def _read_form(site: Site, function: Any, scope: dict[str, Any]) -> Form:
     return Form(site, function, names, turned, tables, heads_default, scope, helpers)
 
 
-LIGER_FORMS = {name: _read_form((foreign.LIGER_ROPE, name), f, {}) for name, f in foreign.LIGER_ROTATIONS.items()}
+LIGER_FORMS = {site: _read_form(site, function, {}) for site, function in foreign.LIGER_ROTATIONS.items()}
 
 
 @functools.lru_cache(256)

@@ -1,6 +1,7 @@
 """A patched model, pickled whole."""
 
 import copy
+import importlib
 import io
 import pickle
 
@@ -75,3 +76,17 @@ def test_it_opens_unpatched_where_patch_would_refuse(monkeypatch):
         loaded = pickle.loads(data)
     assert not is_patched(loaded)
     assert torch.equal(loaded(ids).logits, plain(ids).logits)
+
+
+def test_the_names_in_older_pickles_are_still_there():
+    names = {
+        "angles": "Measured overrides",
+        "classes": "_blank",
+        "columns": "Columns",
+        "media": "deepstack_overrides merge_hook model_overrides",
+        "pairing": "Pairing",
+        "rotation": "Flow norm_overrides overrides",
+        "tower": "attention_overrides convolution_overrides reorder_overrides",
+    }
+    for file, listed in names.items():
+        assert set(listed.split()) <= vars(importlib.import_module(f"{public.__name__}.patching.{file}")).keys()

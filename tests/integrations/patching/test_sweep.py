@@ -1,6 +1,10 @@
-"""Every causal type, and every family with several position axes: right in logits and gradients, or refused by name."""
+"""Every causal and image-text-to-text type: right in logits and gradients, or refused by name, and never harmed.
+
+No check depends on the release of transformers. A type that a later one adds fails here until it is listed.
+"""
 
 import copy
+import importlib.util
 import re
 from pathlib import Path
 
@@ -8,20 +12,21 @@ import prelayer
 import pytest
 import torch
 import transformers
-from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch
+from prelayer.integrations.transformers import MODEL_TYPES, is_patched, patch, unpatch
+from prelayer.integrations.transformers.patching.pairing import rotations
 from prelayer.models.table import ROWS
 from support.causal_models import CAUSAL_TYPES, tiny_causal
+from support.image_text_models import IMAGE_TEXT_TYPES, image_prompt, tiny_image_text
 from support.multimodal_models import tiny_multimodal
-from support.patching import Ops
+from support.patching import Ops, snapshot
 from support.rotations import small_fields
 from tiny_models import tiny_prompt
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers .* places some videos")
+pytestmark = pytest.mark.filterwarnings("error:.*(stays|own code)")  # a part that patch leaves alone
 
 DOCS = (Path(__file__).parents[3] / "docs/patch.md").read_text()
 REFUSED = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| Refused: [^|]*\|(.*)$", DOCS, re.MULTILINE)))
-GENERATING = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-FAMILIES = [name for name in prelayer.known_families() if name in GENERATING]
+FAMILIES = [name for name in prelayer.known_families() if name in IMAGE_TEXT_TYPES]
 CHANGES = {
     "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
     "zamba2": {"use_mem_rope": True},
@@ -29,25 +34,49 @@ CHANGES = {
 }
 # These are built only with the fields that the survey of rotations gives them.
 SURVEYED = "bailing_hybrid bamba cohere_compass_text dbrx dots1 granitemoehybrid lfm2_moe qwen4_exp_text zaya"
-IS_OTHER_RELEASE = not transformers.__version__.startswith("5.27.")
+# Image-text-to-text types that have no rotary language model; and those that the tests cannot build or give an image.
+UNROTATED = ("blip-2", "inkling_mm_model")
+UNBUILT = """apertus1p5 blip chameleon deepseek_vl_hybrid diffusion_gemma emu3 evolla fast_vlm florence2 fuyu gemma3n
+git glm5_next idefics inkling2 inkling2_loop instructblip instructblipvideo kosmos-2 kosmos-2.5 mistral4 mistral_large4
+mllama molmo2 molmo3 nemotron_h_omni perception_lm pi0 pi05 pix2struct pp_formulanet t5gemma2 udop
+vision-encoder-decoder"""
+# Towers that run their own rotation: one adds rows to cos and sin, and one has more axes than its embedding shows.
+OWN_TOWERS = ("llava_onevision1_5", "minimax_m3_vl")
+WITH_IMAGES = [name for name in IMAGE_TEXT_TYPES if name not in UNBUILT.split()]
 
 
 def apart(got, expected):
     return (got - expected).norm() / expected.norm()
 
 
+def refusal(model):
+    """What `patch` raises, if anything. Either way, the model is left as it was."""
+    before, error = snapshot(model), None
+    try:
+        unpatch(patch(model))
+    except ValueError as raised:
+        error = raised
+    assert snapshot(model) == before
+    assert error is None or repr(model.config.model_type) in str(error)
+    return error
+
+
 def assert_same(plain, inputs):
     """A wrong pairing or axis puts these models more than 1e-2 apart."""
-    patched, outputs = patch(copy.deepcopy(plain)), []
+    patched, grads, is_same_in_training = patch(copy.deepcopy(plain)), [], []
     with torch.no_grad():
         with Ops() as ops:
             logits = patched(**inputs).logits
-        assert ops.rotations or IS_OTHER_RELEASE
+        assert ops.rotations
         assert apart(logits, plain(**inputs).logits) < 1e-4
     for model in (patched, plain):
-        model(**inputs, use_cache=False).logits.sin().sum().backward()
-        outputs.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
-    assert apart(*outputs) < 1e-3
+        logits = model(**inputs, use_cache=False).logits
+        with torch.no_grad():
+            is_same_in_training.append(torch.equal(logits, model(**inputs, use_cache=False).logits))
+        logits.sin().sum().backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
+    assert apart(*grads) < 1e-3
+    assert is_same_in_training[0] >= is_same_in_training[1]
     return patched
 
 
@@ -60,20 +89,41 @@ def test_a_causal_type(model_type):
         with torch.no_grad():
             plain(**inputs)
     except Exception as error:
-        assert model_type not in {*MODEL_TYPES, *REFUSED} - {*FAMILIES} or IS_OTHER_RELEASE
+        assert model_type not in {*MODEL_TYPES, *REFUSED} - {*FAMILIES}
         pytest.skip(f"cannot be built tiny: {error!r:.60}")
-    if model_type in MODEL_TYPES and not IS_OTHER_RELEASE:
+    if refusal(plain) is None:
         assert_same(plain, inputs)
-        return
-    try:
-        patch(copy.deepcopy(plain))
-    except ValueError as error:
-        assert repr(plain.config.model_type) in str(error)  # noqa: PT017
-        rotates = any(re.search("Rotary|RoFormer", type(module).__name__) for module in plain.modules())
-        assert rotates == (model_type in REFUSED) or IS_OTHER_RELEASE
+        assert model_type in MODEL_TYPES
     else:
-        assert IS_OTHER_RELEASE, "it belongs in MODEL_TYPES"
-        assert_same(plain, inputs)
+        rotates = any(re.search("Rotary|RoFormer", type(module).__name__) for module in plain.modules())
+        assert model_type not in MODEL_TYPES
+        assert rotates == (model_type in REFUSED)
+
+
+@pytest.mark.torchvision
+@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="most image processors need torchvision")
+@pytest.mark.parametrize("model_type", WITH_IMAGES)
+def test_an_image_text_to_text_type(model_type):
+    plain = tiny_image_text(model_type)
+    assert (refusal(plain) is not None) == (model_type in UNROTATED)
+    if model_type in UNROTATED:
+        return
+    inputs = image_prompt(plain)
+    patched = assert_same(plain, inputs)
+    # The text's gradients are the larger, and could hide a fault in the tower's.
+    text = set(plain.get_decoder().parameters()) | set(plain.get_output_embeddings().parameters())
+    pairs = [(a.grad, b.grad) for a, b in zip(patched.parameters(), plain.parameters(), strict=True) if b not in text]
+    ours, theirs = (torch.cat([pair[i].flatten() for pair in pairs if pair[1] is not None]) for i in (0, 1))
+    assert apart(ours, theirs) < 1e-3
+
+    towers = [part for part in patched.modules() if "apply_rotary_pos_emb_vision" in rotations(type(part))]
+    with Ops() as ops, torch.no_grad():
+        counts = []
+        for attention in towers:
+            attention.register_forward_pre_hook(lambda *_: counts.append(-ops.rotations))
+            attention.register_forward_hook(lambda *_: counts.append(counts.pop() + ops.rotations))
+        patched(**inputs)
+    assert set(counts) == ({int(model_type not in OWN_TOWERS)} if towers else set())
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -88,8 +138,6 @@ def test_a_family_with_several_axes(model_type):
 @pytest.mark.parametrize("model_type", [name for name in FAMILIES if ROWS[name].tower])
 @pytest.mark.parametrize("item", [(1, 3, 5), (2, 3, 2)], ids=["image", "video"])
 def test_a_prompt_with_media(model_type, item):
-    if IS_OTHER_RELEASE and (model_type, item[0]) == ("qwen2_5_vl", 2):
-        pytest.skip("this release places videos otherwise, and patch says so")
     plain = tiny_multimodal(model_type)
     inputs = tiny_prompt(plain, 2, item, 3, item, 1)
     patched = assert_same(plain, inputs)
@@ -99,13 +147,14 @@ def test_a_prompt_with_media(model_type, item):
     assert torch.equal(tokens, plain.generate(**inputs, max_new_tokens=3, do_sample=False))
 
 
-@pytest.mark.skipif(IS_OTHER_RELEASE, reason="the lists are of transformers 5.27")
 def test_the_docs_count_what_the_sweep_covers():
     causal = [name for name in MODEL_TYPES if name in CAUSAL_TYPES]
     assert set(MODEL_TYPES) == {*causal, *FAMILIES}
     assert set(REFUSED) <= set(CAUSAL_TYPES) - set(causal)
     assert f"{len(causal)} of the {len(causal) + len(REFUSED)} causal types" in DOCS
     assert f"all {len(FAMILIES)} families" in DOCS
+    assert set(UNBUILT.split()) <= set(IMAGE_TEXT_TYPES)
+    assert f"{len(WITH_IMAGES) - len(UNROTATED)} of the {len(IMAGE_TEXT_TYPES)} image-text-to-text types" in DOCS
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_vl", "qwen2_5_omni_thinker"])

@@ -1,7 +1,6 @@
 """Every name that we use and that transformers does not make public."""
 
 import copy
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 
 from prelayer.integrations.compatibility import Needs, members, require
 
-RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 TESTED = "5.27.1"
 ADD_DEEPSTACK = "_deepstack_process"  # the decoder's method that adds one level of features
 SAFETY_MARGIN = 0.05  # the share of the cache that the scheduler keeps from new requests

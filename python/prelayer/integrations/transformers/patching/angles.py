@@ -158,7 +158,7 @@ class _LazyAngles:
     def _make(self) -> Angles | None:
         given, columns, device = self._positions, self._columns, self._device
         positions = given.T if columns.of_tower else given[None] if given.dim() == 2 else given
-        if positions.shape[1:] != self._shape[:-1] or len(positions) not in (1, columns.num_dims):
+        if (*positions.shape[1:], len(columns.axes)) != self._shape or len(positions) not in (1, columns.num_dims):
             return None
         # A copy: callers advance their positions in place, and the backward pass reads them.
         dtype = positions.dtype if positions.dtype in _POSITION_DTYPES else torch.float32

@@ -36,7 +36,7 @@ def snapshot(model):
 
 def _described(value):
     if isinstance(value, torch.Tensor):
-        data = None if value.is_meta else value.data.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        data = None if value.is_meta else value.data.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
         return type(value), value.dtype, value.shape, value.requires_grad, data
     if isinstance(value, transformers.PretrainedConfig):
         return _described(vars(value))

@@ -69,7 +69,9 @@ def test_per_sample_gradients(device, model_type, full_float32):
         samples = {"pixel_values": torch.randn(3, *shared.pop("pixel_values").shape, device=device)}
     else:
         samples = {name: torch.randint(99, (3, 1, 6), device=device) for name in ("input_ids", "position_ids")}
-        shared = {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).tril(), "use_cache": False}
+        shared = {"attention_mask": torch.full((1, 1, 6, 6), -1e9, device=device).triu(1), "use_cache": False}
+        for model in (plain, patched):  # on a GPU, torch cannot vmap sdpa with a mask that the samples share
+            model.set_attn_implementation("eager")
 
     def loss(parameters, sample, model=patched):
         return torch.func.functional_call(model, parameters, (), shared | sample).logits.sin().mean()

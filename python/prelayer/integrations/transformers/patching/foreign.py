@@ -42,7 +42,7 @@ def without_hub_rotation(forward: Any, rotations: Collection[Any]) -> Any:
 def without_idle_renaming(forward: Any) -> Any:
     """Skips transformers' `deprecate_kwarg` in calls without that keyword.
 
-    Compiled code checks a guard on everything that a decorator read, at every call. This saves more than ours cost.
+    Compiled code checks a guard on everything that a decorator read, at every call. What this saves pays for ours.
     """
     if not (old_name := _enclosed(forward, "old_name")):
         return forward

@@ -25,7 +25,7 @@ _READ_FOR_POSITIONS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", 
 
 
 def fields_of(config: Any) -> dict[str, Any]:
-    """The numbers and names that it and its parts have now. `to_dict` takes a hundred times as long."""
+    """The numbers and names that it and its parts have now. `to_dict` takes several times as long."""
     fields = {"model_type": config.model_type}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PretrainedConfig):

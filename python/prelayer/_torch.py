@@ -153,7 +153,7 @@ def keeping_order() -> AbstractContextManager[Any]:
 
 
 def inductor_is_loaded() -> bool:
-    return "torch._inductor.fx_passes.post_grad" in sys.modules
+    return any(f"torch._inductor.{name}" in sys.modules for name in ("lowering", "compile_fx"))
 
 
 def before_reinplacing(visit: Callable[[fx.Node], None]) -> None:

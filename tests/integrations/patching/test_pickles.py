@@ -10,6 +10,7 @@ import pytest
 import torch
 from prelayer.integrations import transformers as public
 from prelayer.integrations.transformers import is_patched, patch
+from prelayer.integrations.transformers.patching import angles, classes
 from support.patching import Ops, assert_close, pair
 from tiny_models import tiny_model, tiny_prompt
 
@@ -76,6 +77,20 @@ def test_it_opens_unpatched_where_patch_would_refuse(monkeypatch):
         loaded = pickle.loads(data)
     assert not is_patched(loaded)
     assert torch.equal(loaded(ids).logits, plain(ids).logits)
+
+
+@torch.no_grad()
+def test_an_older_pickle_that_is_saved_again_loses_nothing():
+    model, ids = (
+        patch(tiny_model("llama", rope_type="dynamic", factor=4.0), max_model_len=50_000),
+        torch.arange(1, 30)[None],
+    )
+    expected, embedding = model(ids).logits, model.model.rotary_emb
+    older = classes._blank(classes.own_class(embedding), angles.overrides)  # as such a pickle makes it
+    older.__setstate__(embedding.__getstate__())
+    model.model.rotary_emb = older
+    classes.restore(model)  # which no older pickle changes
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(ids).logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_names_in_older_pickles_are_still_there():

@@ -1,7 +1,8 @@
 """A graph's inputs that share memory with one that is written.
 
-Those that share no element are shown to the backend as unrelated tensors at offset 0, so one graph serves them at any offset.
-Those that may are made again inside the graph, as views of their whole storage at offsets that are inputs too.
+Those that share no element are shown to the backend as unrelated tensors at offset 0, so one graph serves them
+wherever they lie. Those that may are made again inside the graph, as views of their whole storage at offsets that are
+inputs too.
 """
 
 import functools

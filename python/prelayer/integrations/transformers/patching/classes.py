@@ -18,6 +18,7 @@ from prelayer.integrations.transformers.patching import foreign
 STOCK = "transformers.models."
 PREFIX = "prelayer_"  # of every attribute that `patch` sets
 STATE_SETTER = f"{PREFIX}state_setter"  # the whole model's attribute: what its pickle calls with its state
+_UNPICKLED_BY = f"{PREFIX}overrides"
 # Given a class, the methods that its subclass overrides.
 Overrides = Callable[[Any], dict[str, Any]]
 
@@ -77,6 +78,8 @@ def _deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     base, state = own_class(module), module.__getstate__()
+    if (overrides := state.get(_UNPICKLED_BY)) is not None:  # its model does not know how to repatch
+        return _blank, (base, overrides), state
     state = {name: value for name, value in state.items() if not name.startswith(PREFIX)}
     state |= foreign.kept_forwards(module, base)
     return object.__new__, (base,), state, None, None, vars(module).get(STATE_SETTER)
@@ -84,7 +87,9 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 def _blank(base: type, overrides: Overrides) -> Any:
     """Older pickles name this, the functions that give overrides, and the classes of what the probes found."""
-    return object.__new__(subclass(base, overrides))
+    module: Any = object.__new__(subclass(base, overrides))
+    vars(module)[_UNPICKLED_BY] = overrides
+    return module
 
 
 def unpatched_class(module: nn.Module) -> type | None:

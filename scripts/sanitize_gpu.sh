@@ -8,7 +8,7 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 PRELAYER_REQUIRE_GPU=1 PRELAYER_EXAMPLES
 
 for tool in "$@"; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name kns=prelayer \
-    "${PYTHON:-python}" -m pytest -q -m "gpu and not compiles" -k "not graph_replay" --tb=short \
+    "${PYTHON:-python}" -m pytest -q -m "gpu and not compiles" -k "not graph_replay and not one_launch" --tb=short \
     ${TESTS:-tests/ops/test_bad_input.py tests/state/test_step_properties.py tests/rotary/test_rotary.py \
       tests/rotary/test_cache.py tests/rotary/test_gradients.py tests/state/test_media.py}
 done

@@ -185,16 +185,23 @@ def finish_reads_before(op: Any) -> None:
     call, written = _need(lowering, "lowerings")[op], [i for i, a in enumerate(schema_arguments(op)) if a.is_write]
 
     def lower(*arguments: Any, **options: Any) -> Any:
-        names = set()
+        graph, names = graphs.graph, set()
         for tensor in (arguments[i] for i in written if arguments[i] is not None):
             tensor.realize()
             names.add(tensor.get_name())
-        for buffer in list(graphs.graph.buffers):  # a view as a dtype of another size is a buffer of its own
-            if names.intersection(buffer.get_inputs_that_alias_output()):
-                names.add(buffer.get_name())
-        for name in sorted(names):
-            graphs.graph.mark_buffer_mutated(name)
-        return call(*arguments, **options)
+        aliases: set[str] = set()  # a view as a dtype of another size is a buffer of its own
+        for buffer in list(graph.buffers):
+            if (names | aliases).intersection(buffer.get_inputs_that_alias_output()):
+                aliases.add(buffer.get_name())
+        for name in sorted(names | aliases):
+            graph.mark_buffer_mutated(name)
+        result = call(*arguments, **options)
+        if aliases:  # whose readers the scheduler keeps only before the first write
+            kernel = next(each for each in reversed(graph.operations) if getattr(each, "op_overload", None) is op)
+            earlier = itertools.takewhile(lambda buffer: buffer is not kernel, graph.buffers)
+            readers = [buffer.get_name() for buffer in earlier if aliases.intersection(buffer.get_read_names())]
+            graph.additional_buffer_deps[kernel.get_operation_name()].update(readers)
+        return result
 
     _need(lowering, "lowerings")[op] = lower
 

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.compiles
 CALLS = [(5, 0), (7, 2), (7, 1), (1, 1)]  # (tokens, layer)
 SHARES = {"apply_rope_and_cache_": 12, "apply_rope_": 3}
 PROGRAMS = [(op, seed) for op in filter(written_by, library.OPS) for seed in range(SHARES.get(op, 1) * sized(1, 20))]
+FOUND = [("prepare_inputs", 16), ("apply_rope_and_cache_", 192)]  # by the long run
+PROGRAMS += [each for each in FOUND if each not in PROGRAMS]
 
 
 def compare(program, calls, repeats=1, measures=True, **options):

@@ -227,7 +227,8 @@ class InputState(HoldsAddresses):
             raise TypeError(
                 f"out must have dtypes {self.dtype} and {self.position_dtype}, got {embeds.dtype} and {positions.dtype}"
             )
-        if embeds.shape[1:] != (self.hidden_size,) or positions.shape[:-1] != (self.num_dims,):
+        # The buffers' sizes are constants to a compiler, where it may take `num_dims` for a symbol.
+        if embeds.shape[1:] != self.embeds.shape[1:] or positions.shape[:-1] != self.positions.shape[:-1]:
             raise ValueError(
                 f"out must have shapes [n, {self.hidden_size}] and [{self.num_dims}, n], "
                 f"got {list(embeds.shape)} and {list(positions.shape)}"

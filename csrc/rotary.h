@@ -114,7 +114,7 @@ PRELAYER_INLINE CosSin cos_sin(float angle) {
 
 // There is at least one token and one head.
 namespace cpu {
-// Before any write, throws std::invalid_argument if `axes` names an axis that the positions lack, and
+// Before any write, refuses `axes` that name an axis which the positions lack, and throws
 // std::out_of_range for a slot past the caches.
 void run(const Rotation& rotation);
 void run(const NormGradients& gradients);

@@ -52,7 +52,7 @@ struct BadBatch : std::out_of_range {
   std::vector<int64_t> slots;  // those at fault, ascending
 };
 
-// Throws std::invalid_argument for a table that does not fit, and BadBatch.
+// Refuses a table that does not fit, and throws BadBatch.
 template <Op op>
 void validate(const Step& step);
 

@@ -28,7 +28,8 @@ struct CpuBackend {
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CPU, library) { ext::register_ops<CpuBackend>(library); }
 
-PRELAYER_EXPORT void prelayer_start(int64_t stamp, decltype(throw_for_python) thrower) {
+PRELAYER_EXPORT void prelayer_start(int64_t stamp, Refusal refusal, decltype(throw_for_python) thrower) {
+  throw_refusal = refusal;
   ext::process_stamp = stamp;
   throw_for_python = thrower;
 }

@@ -77,7 +77,8 @@ struct CudaBackend {
 
 STABLE_TORCH_LIBRARY_IMPL(prelayer, CUDA, library) { ext::register_ops<CudaBackend>(library); }
 
-PRELAYER_EXPORT void prelayer_start(int64_t stamp, decltype(is_known_table) is_known) {
+PRELAYER_EXPORT void prelayer_start(int64_t stamp, Refusal refusal, decltype(is_known_table) is_known) {
+  throw_refusal = refusal;
   ext::process_stamp = stamp;
   is_known_table = is_known;
 }

@@ -28,6 +28,7 @@ struct BatchError : py::builtin_exception {
 }  // namespace
 
 void bind_faults(py::module_& module) {
+  module.attr("REFUSAL") = reinterpret_cast<uintptr_t>(+[](const char* text) { throw py::value_error(text); });
   module.def("fault_thrower", [](py::function make) {
     make_error = make.release().ptr();
     return reinterpret_cast<uintptr_t>(+[](const cpu::BadBatch& fault) { throw BatchError(fault); });

@@ -13,6 +13,7 @@ def fault_thrower(make_error: Callable[[str, list[int]], Exception], /) -> int: 
 def geometry(pair: tuple[object, object], /) -> bytes | None: ...
 
 READS_TENSORS: bool
+REFUSAL: int
 
 class DirectCall:
     def __init__(self, cpu: int, cuda: int, written: list[int], observers: list[Any], increment: Any, /) -> None: ...

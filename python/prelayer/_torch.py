@@ -250,9 +250,12 @@ def as_nodes(before: fx.Node, numbers: Sequence[Any]) -> list[Any]:
     return list(map(convert, numbers))
 
 
-def is_exporting() -> bool:
-    """Up to torch 2.11, Dynamo takes the public function for true under torch.compile too."""
+def _exporting_flag() -> bool:
     return bool(torch.compiler._is_exporting_flag)
+
+
+# In the releases that have the flag, Dynamo may take the public function for true under torch.compile too.
+is_exporting = torch.compiler.is_exporting if _find("compiler._is_exporting_flag") is None else _exporting_flag
 
 
 def holds(condition: Any) -> bool:
@@ -271,9 +274,9 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def below_autograd(keys: Any) -> Any:
-    """The dispatch keys with which an autograd kernel calls its op again."""
-    return keys & torch._C._after_autograd_keyset
+def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
+    """How an autograd kernel, which was given those dispatch keys, calls its op again."""
+    return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def is_fake(tensor: object) -> bool:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import threading
 import zipfile
 
@@ -114,6 +115,13 @@ class Call:
 )
 def test_a_bin_file_that_asks_for_memory(adapter, zipped, content, words):
     file = adapter / "adapter_model.bin"
+    torch.save({"prompt_embeddings": ROWS}, file, _use_new_zipfile_serialization=zipped)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:  # from torch 2.16, for any file that is not zipped
+        with pytest.raises(ValueError, match="older format"):
+            load_soft_prompt(adapter)
+        return
     for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn)[: 2 + zipped]:
         torch.save({"prompt_embeddings": ROWS.to(dtype)}, file, _use_new_zipfile_serialization=zipped)
         assert torch.equal(load_soft_prompt(adapter).float(), ROWS)

@@ -110,7 +110,7 @@ def test_a_state_needs_real_memory():
             with pytest.raises((ValueError, RuntimeError), match="a state holds addresses of real memory"):
                 make()
     for tensor in (fake, weight.to("meta")):
-        with pytest.raises(ValueError, match="embedding_weight is a (fake|meta) tensor"):
+        with pytest.raises(ValueError, match=r"embedding_weight is (a fake tensor|on device 'meta')"):
             InputState(tensor, 4, 16)
         with pytest.raises(TypeError, match=r"rows\[0\] must"):
             state.add_request(0, rows=[(0, tensor)])

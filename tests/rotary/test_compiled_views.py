@@ -283,6 +283,16 @@ def test_aot_inductor_keeps_a_symbolic_offset(tmp_path):
 
 
 @torch.no_grad()
+def test_a_float_that_is_an_input_of_the_graph(device):
+    rope = Rotary(DIM, device=device)
+    step = torch.compile(lambda at, q, factor: (rope.rotate_(at, q), q * factor)[1], fullgraph=True, dynamic=True)
+    positions, q = torch.arange(3, device=device), torch.randn(3, 2, DIM, device=device)
+    for factor in (0.5, 0.25):
+        expected = rope(positions, q)[0] * factor
+        assert_same_bits(step(positions, q, factor), expected)
+
+
+@torch.no_grad()
 def test_the_older_auto_functionalization_copies_no_pool_either(device):
     with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
         test_each_layer_gets_its_own_rows_and_no_cache_is_copied(device, "nano-vllm", "made inside", True)
@@ -312,11 +322,15 @@ def test_a_tensor_that_a_backend_lays_out_differently(device):
 @torch.no_grad()
 def test_a_torch_that_lacks_a_name_cannot_compile_a_write(monkeypatch, owner, name):
     rope, qk = Rotary(DIM), torch.ones(2, 3, DIM)
-    step = torch.compile(lambda positions, qk: rope.rotate_(positions, qk[1]), dynamic=True, backend="eager")
+    step = torch.compile(
+        lambda positions, qk: rope.rotate_(positions, qk[1]), fullgraph=True, dynamic=True, backend="eager"
+    )
     note_writes = compiling.note_writes
 
     def without_it(tensors):
-        monkeypatch.delattr(operator.attrgetter(owner)(torch), name, raising=False)
+        for each in getattr(home := operator.attrgetter(owner)(torch), "__mro__", [home]):
+            if name in vars(each):
+                monkeypatch.delattr(each, name)
         try:
             note_writes(tensors)
         except RuntimeError:

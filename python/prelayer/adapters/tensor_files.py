@@ -67,6 +67,10 @@ def read_torch_weights(data: bytes, source: Path | str, max_bytes: int) -> dict[
         if not (excess := _excess(data, max_bytes)):
             tensors = torch.load(io.BytesIO(data), map_location=keep, weights_only=True)
     except pickle.UnpicklingError as error:  # whose message advises the unsafe loader
+        if "zipfile format" in str(error):
+            raise ValueError(
+                f"{source} has torch.save's older format, which this torch will not open safely"
+            ) from error
         raise ValueError(f"{source} is damaged, or holds more than tensors: it fails weights_only=True") from error
     except Exception as error:  # a cut-off archive or pickle can raise nearly anything
         raise ValueError(f"{source} is not a whole torch.save file: {shortened(repr(error))}") from error

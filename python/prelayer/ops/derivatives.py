@@ -60,7 +60,7 @@ def register_functional(
         arguments = with_defaults(name, given)
         if having_tangent(given) is not None or decomposes(*arguments) or is_exporting_onnx():
             return decomposition(*arguments)
-        kernel = functools.partial(op.redispatch, below_autograd(keys))
+        kernel = functools.partial(below_autograd, op, keys)
         if needing_gradient(given) is None:
             return kernel(*given)
         return decomposition(*arguments) if recorded is None or in_func_transform() else recorded(kernel, *arguments)
@@ -83,7 +83,7 @@ def register_in_place(name: str, decomposition: Callable[..., None] | None = Non
         if (i := having_tangent(given)) is not None:
             raise ValueError(f"{names[i]} has a forward-mode tangent, which {name} cannot carry, as it works in place")
         if not direct(with_defaults(name, given)):
-            op.redispatch(below_autograd(keys), *given)
+            below_autograd(op, keys, *given)
 
     _LIBRARY.impl(name, under_autograd, "Autograd", with_keyset=True)
 

@@ -22,7 +22,7 @@ def _load(name: str, kind: type[ctypes.CDLL], callback: object) -> ctypes.CDLL:
     path = str(_FOLDER / name)
     torch.ops.load_library(path)
     library = kind(path)
-    library.prelayer_start(_INT64(STAMP), callback)
+    library.prelayer_start(_INT64(STAMP), _ADDRESS(_host.REFUSAL), callback)
     library.prelayer_direct.restype = _ADDRESS
     return library
 

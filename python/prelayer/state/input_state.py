@@ -244,7 +244,8 @@ def _check_weight(weight: Any) -> None:
     if is_distributed(weight):
         raise TypeError("embedding_weight is a DTensor: pass its to_local(), with that shard's vocab_range")
     if weight.is_meta or is_fake(weight):
-        raise ValueError(f"embedding_weight is a {'meta' if weight.is_meta else 'fake'} tensor, but {NEEDS_MEMORY}")
+        kind = "on device 'meta'" if weight.is_meta else "a fake tensor"
+        raise ValueError(f"embedding_weight is {kind}, but {NEEDS_MEMORY}")
     checked_dtype("the dtype of embedding_weight", weight.dtype)
     if weight.dim() != 2 or weight.size(1) == 0:
         raise ValueError(f"embedding_weight must have shape [vocabulary, hidden], got {list(weight.shape)}")

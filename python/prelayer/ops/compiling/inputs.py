@@ -67,8 +67,9 @@ class Inputs:
 
         plain = [i for i, x in enumerate(examples) if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
         targets = {i for i in plain if storage_of(self._nodes[i]) in written}
-        # A later call may pass an alias where this one did not. Weights are left out, to keep the guard short.
-        watched = [i for i in plain if i in targets or type(examples[i]) is Tensor]
+        # A later call may pass an alias where this one did not. Weights are left out, to keep the guard short, and
+        # so are scalars, which may stand for Python's floats.
+        watched = [i for i in plain if i in targets or (type(examples[i]) is Tensor and examples[i].dim())]
         self.are_written = bool(targets)
         if not targets:
             return

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import bounded, show, whole
+from prelayer._torch import in_func_transform
 from prelayer.config.reader import read_config
 from prelayer.ops import backend
 from prelayer.positions.batch import constant, fill_on_device, fill_on_host, stretches_of
@@ -122,6 +123,8 @@ def position_ids(
     for name, flag in (("index_row", index_row), ("strict", strict)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {show(flag)}")
+    if in_func_transform():  # a gradient's transform wraps even the tensors that are made here
+        _check_unwrapped(torch.empty(0), input_ids, attention_mask, cu_seqlens, *processor_outputs.values())
     device = input_ids.device if isinstance(input_ids, Tensor) else _CPU
     if not strict and is_ragged(input_ids):
         processor_outputs = padded({**processor_outputs, "input_ids": input_ids, "attention_mask": attention_mask})
@@ -158,6 +161,14 @@ def sequence_boundaries(attention_mask: Any) -> Tensor:
     counts = (count for _, count, _ in find_prompts(mask, mask, None, {}))
     device = attention_mask.device if isinstance(attention_mask, Tensor) else _CPU
     return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+
+
+def _check_unwrapped(*values: Any) -> None:
+    if any(isinstance(x, Tensor) and torch.func.debug_unwrap(x) is not x for x in values):
+        raise RuntimeError(
+            "position_ids cannot run inside this torch.func transform, whose tensors have no memory of their own: "
+            "call it outside, and pass its result in"
+        )
 
 
 def _placer(model: Rule | None) -> tuple[type[Rule], Scale]:

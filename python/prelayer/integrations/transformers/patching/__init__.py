@@ -49,8 +49,7 @@ def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, also on a copy of the patched model. A model that is not patched is left alone."""
     modules = list(_whole(model).modules())
     for module in modules:
-        if classes.has_overrides(module) and classes.unpatched_class(module) is not type(module).__base__:
-            raise ValueError(f"model has a {type(module).__name__}, a class that was swapped in after patch")
+        classes.check_restorable(module)
     for module in modules:
         classes.restore(module)
     return model

@@ -85,14 +85,17 @@ def overrides(base: Any) -> dict[str, Any]:
     own = base.forward
 
     def forward(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        measured: Measured = getattr(self, MEASURED)
+        measured: Measured | None = getattr(self, MEASURED, None)
+        if measured is None:  # a new instance of a patched one's class
+            return own(self, x, *args, **kwargs)
         source = self if measured.fixed is None else measured.fixed
         output = own(source, x, *args, **kwargs)
         return output if torch.compiler.is_compiling() else _with_notes(measured, source, output, *args, **kwargs)
 
     def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = base._apply(self, *args, **kwargs)
-        follow(self)
+        if hasattr(self, MEASURED):
+            follow(self)
         return result
 
     return overriding(base, "forward", forward) | overriding(base, "_apply", apply)

@@ -3,14 +3,18 @@
 Unlike methods set on the instance, a subclass survives copying and replication. A pickle gets the plain module.
 """
 
+import abc
 import copy
+import copyreg
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
+from torch.nn.utils.parametrize import is_parametrized
 
 from prelayer._torch import has_hooks
 from prelayer.integrations.transformers.patching import foreign
@@ -21,6 +25,18 @@ STATE_SETTER = f"{PREFIX}state_setter"  # the whole model's attribute: what its 
 _UNPICKLED_BY = f"{PREFIX}overrides"
 # Given a class, the methods that its subclass overrides.
 Overrides = Callable[[Any], dict[str, Any]]
+_SUBCLASSES: dict[Any, type] = {}
+
+
+class _Subclass(abc.ABCMeta):
+    """Their type, by which pickle knows to write the plain class. As an ABCMeta, it mixes with abstract classes."""
+
+
+def _reduce_class(cls: Any) -> Any:
+    return (operator.getitem, ((cls._unpatched,), 0)) if _is_ours(cls) else cls.__qualname__
+
+
+copyreg.pickle(_Subclass, _reduce_class)
 
 
 def no_overrides(base: Any) -> dict[str, Any]:
@@ -30,11 +46,13 @@ def no_overrides(base: Any) -> dict[str, Any]:
 
 def subclass(base: type, overrides: Overrides) -> type:
     """It keeps the name of `base`, by which transformers and FSDP look a class up."""
-    return _subclass(base, overrides, tuple(value for value in vars(base).values() if inspect.isfunction(value)))
+    key = base, overrides, *(value for value in vars(base).values() if inspect.isfunction(value))
+    if key not in _SUBCLASSES or _replaced(_SUBCLASSES[key]):
+        _SUBCLASSES[key] = _subclass(base, overrides)
+    return _SUBCLASSES[key]
 
 
-@functools.cache
-def _subclass(base: type, overrides: Overrides, methods_now: tuple[Any, ...]) -> type:
+def _subclass(base: type, overrides: Overrides) -> type:
     methods = overrides(base)
     copying = {"__copy__": _copy, "__deepcopy__": _deep_copy}
     fields = {name: method for name, method in copying.items() if not hasattr(base, name)} | {
@@ -43,9 +61,33 @@ def _subclass(base: type, overrides: Overrides, methods_now: tuple[Any, ...]) ->
         "__doc__": base.__doc__,
         "__reduce_ex__": _reduce,
         "_unpatched": base,
-        "_overridden": tuple(methods),
+        "_overridden": methods,
     }
-    return type(base.__name__, (base,), methods | fields)
+    kind = _Subclass if issubclass(_Subclass, type(base)) else type
+    return kind(base.__name__, (base,), methods | fields)
+
+
+def _is_ours(cls: type) -> bool:
+    """Whether it came from `subclass`, and is not just derived from one that did."""
+    return "_unpatched" in vars(cls)
+
+
+def _replaced(cls: Any) -> list[str]:
+    """The methods that other code has set on a class of ours, as by `type(module).forward = f`."""
+    return [
+        name
+        for name, value in vars(cls).items()
+        if (name == "__call__" or not name.startswith("__"))
+        and name != "_unpatched"
+        and (callable(value) or hasattr(value, "__get__"))
+        and value is not cls._overridden.get(name, inspect.getattr_static(cls._unpatched, name, None))
+    ]
+
+
+def _under_parametrization(module: nn.Module) -> Any:
+    """Its class, less the one that torch derives to hold parametrized tensors."""
+    cls = type(module)
+    return cls.__base__ if is_parametrized(module) and not _is_ours(cls) else cls
 
 
 def overriding(base: type, name: str, ours: Any, compiled: Any = None) -> dict[str, Any]:
@@ -72,7 +114,7 @@ def _copy(module: nn.Module) -> nn.Module:
 
 def _deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     twin = memo[id(module)] = object.__new__(type(module))
-    twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
+    twin.__setstate__(copy.deepcopy(_under_parametrization(module).__getstate__(module), memo))
     return twin
 
 
@@ -133,13 +175,28 @@ def check_movable(module: nn.Module, cls: Any) -> None:
 
 def move(module: nn.Module, cls: type) -> None:
     vars(module).update(foreign.kept_forwards(module, cls))
+    if (now := type(module)) is not _under_parametrization(module) and not issubclass(cls, now):
+        fields = {name: value for name, value in vars(now).items() if name != "_abc_impl"}
+        cls = type(now.__name__, (cls,), {"__deepcopy__": _deep_copy} | fields)  # a new one: copies share the old
     module.__class__ = cls
+
+
+def check_restorable(module: nn.Module) -> None:
+    """Raises if `restore` would leave our methods in place, or drop those of other code."""
+    if not _is_ours(cls := _under_parametrization(module)):
+        if has_overrides(module):
+            raise ValueError(f"model has a {type(module).__name__}, a class that was swapped in after patch")
+    elif names := _replaced(cls):
+        raise ValueError(
+            f"{cls.__name__}.{names[0]} was set on the subclass that patch made, and would be lost with it: undo that, "
+            f"and set it on the class in {cls.__module__}"
+        )
 
 
 def restore(module: nn.Module) -> None:
     """Takes everything of ours from one module. It keeps a class that other code has derived from ours."""
-    if (cls := unpatched_class(module)) is type(module).__base__ and cls is not None:
-        move(module, cls)
+    if _is_ours(cls := _under_parametrization(module)):
+        move(module, cls._unpatched)
     own = vars(module)
     for name in [name for name in own if name.startswith(PREFIX)]:
         del own[name]

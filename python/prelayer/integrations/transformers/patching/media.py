@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from prelayer._torch import in_func_transform
 from prelayer.integrations.transformers.internals import ADD_DEEPSTACK
 from prelayer.integrations.transformers.patching.classes import overriding, unpatched_class
 from prelayer.ops.merge import merge_embeds
@@ -41,6 +42,8 @@ def model_overrides(base: Any) -> dict[str, Any]:
     not_for_encoders = (*forward_names, "past_key_values")
 
     def get_rope_index(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if in_func_transform() or unpatched_class(self.language_model) is None:  # as in a new instance of this class
+            return base.get_rope_index(self, *args, **kwargs)  # type: ignore[no-any-return]
         given = _by_name(index_names, args, kwargs)
         mask = given.get("attention_mask")
         outputs: dict[str, Any] = {name: given.get(name) for name in _READ_FOR_POSITIONS}

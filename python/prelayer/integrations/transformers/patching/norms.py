@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prelayer._torch import has_backward_hooks, has_hooks
 from prelayer.integrations.transformers.patching import foreign
 
 
@@ -74,8 +73,8 @@ def methods_of(cls: type) -> list[tuple[str, Any]]:
 
 
 def deferred(norm: Any, x: Any, offset: float, probed: list[tuple[str, Any]]) -> Deferred | None:
-    """None if the norm has to run by itself: something watches it, or it may not compute what the probe saw."""
-    if type(x) is not Tensor or has_hooks(norm) or has_backward_hooks(norm):
+    """None if the norm has to run by itself: it may not compute what the probe saw."""
+    if type(x) is not Tensor:
         return None
     own, cls = vars(norm), type(norm)
     forward = cls.forward

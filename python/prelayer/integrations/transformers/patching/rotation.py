@@ -5,6 +5,7 @@ Training and inference take the same way, and so give the same bits. docs/design
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.module_tracker import ModuleTracker
 
-from prelayer._torch import EAGER_CALL, call_module
+from prelayer._torch import EAGER_CALL, call_module, has_backward_hooks, has_hooks
 from prelayer.integrations.transformers.patching import classes, clones, foreign, norms
 from prelayer.integrations.transformers.patching.angles import Angles, noted
 from prelayer.integrations.transformers.patching.cache import RotatingCache, are_unwatched
@@ -22,6 +24,8 @@ from prelayer.models.rotary_spec import MAX_HEAD_SIZE
 from prelayer.ops.rotary import apply_rope
 
 FLOW = f"{classes.PREFIX}qk_flow"  # the attention's attribute
+_IN_CLONE = f"{classes.PREFIX}in_clone"  # a global that only the clone of an attention's forward has
+_TRACKER = ModuleTracker()  # never entered: it only tells whether a backward pass is running
 
 
 class Flow(NamedTuple):
@@ -37,6 +41,9 @@ class Flow(NamedTuple):
 class Call:
     """One call of an attention."""
 
+    attention: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     flow: Flow
     cache: RotatingCache | None = None
     angles: Angles | None = None  # of its latest rotation
@@ -52,13 +59,14 @@ def overrides(base: Any) -> dict[str, Any]:
 
 def forward_with(base: Any, more_globals: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
     def changed(scope: dict[str, Any]) -> dict[str, Any]:
-        return {name: functools.partial(_rotate, scope, name) for name in rotations(base)} | more_globals(scope)
+        ours = {name: functools.partial(_rotate, scope, name) for name in rotations(base)}
+        return ours | more_globals(scope) | {_IN_CLONE: True}
 
     own = foreign.without_hub_rotation(base.forward, rotations(base).values())
     clone = clones.with_globals(own, changed)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = Call(vars(self).get(FLOW, _UNPROBED))
+        call = Call(self, args, kwargs, vars(self).get(FLOW, _UNPROBED))
         if call.flow.may_wait and not torch.is_grad_enabled():
             for given in (*args, *kwargs.values()):
                 if isinstance(given, RotatingCache) and are_unwatched(self, call.flow.sources):
@@ -81,12 +89,35 @@ def norm_overrides(base: Any) -> dict[str, Any]:
 
     def call_norm(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         call = None if is_dynamo_compiling() else CALL.get(None)
-        is_due = call is not None and call.flow.norms and len(args) == 1 and not kwargs
-        if call and is_due and (deferred := norms.deferred(self, args[0], call.flow.norm_offset, probed)) is not None:
-            return deferred
+        # Only the code that was probed may get a Deferred, and no wrapper or hook. Frame 1 is Module.__call__.
+        if call and len(args) == 1 and not kwargs and _IN_CLONE in sys._getframe(2).f_globals and _is_due(call, self):
+            deferred = norms.deferred(self, args[0], call.flow.norm_offset, probed)
+            if deferred is not None:
+                return deferred
         return call_module(self, *args, **kwargs)
 
     return {EAGER_CALL: call_norm}
+
+
+def _is_due(call: Call, norm: nn.Module) -> bool:
+    """Whether it is one of the children that this call defers, and is unwatched.
+
+    A checkpointed layer must save the same tensors in both its passes, though hooks come and go. So the first pass
+    leaves its answer with the angles, for the second.
+    """
+    if norm not in map(call.attention._modules.get, call.flow.norms):
+        return False
+    is_unwatched = not (has_hooks(norm) or has_backward_hooks(norm))
+    if is_unwatched and not torch.is_grad_enabled():
+        return True
+    for given in (call.kwargs.get("position_embeddings"), *call.args):
+        angles, _ = noted(given[0] if isinstance(given, (tuple, list)) and given else given)
+        if angles is not None:
+            if _TRACKER.is_bw:
+                return bool(angles.shared.get(norm, is_unwatched))
+            angles.shared[norm] = is_unwatched
+            return is_unwatched
+    return False
 
 
 def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:

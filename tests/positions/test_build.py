@@ -111,7 +111,7 @@ def test_the_op_expands_random_batches_as_the_host_does(device, case, monkeypatc
 @pytest.mark.parametrize("frames", [128, 188, 189, 600])
 def test_long_videos_reach_the_device(device, frames):
     """Up to 188 frames ride among the arguments of a GPU launch."""
-    state = InputState(torch.zeros(1, 8, device=device), 4, 1024, num_dims=3)
+    state = InputState(torch.zeros(1, 8, device=device), 4, 1024, num_dims=3, check_media=False)
     rows = torch.randn(3, 8, device=device)
     layout = place_media(QWEN, frames + 2, [Media("video", 1, (frames, 2, 2), 1.5)])
     state.add_request(1, layout, [(2 * i, rows[i, None]) for i in range(3)])
@@ -125,7 +125,9 @@ def test_every_case_in_random_chunks_and_on_into_decode(device):
     rng = random.Random(0)
     for case in CASES:
         layout, expected = build_layout(config_of(case), **inputs_of(case)), expected_of(case, 40)
-        state = InputState(torch.zeros(1, 8, device=device), 4, 64, layout.num_dims, position_dtype=layout.dtype)
+        state = InputState(
+            torch.zeros(1, 8, device=device), 4, 64, layout.num_dims, position_dtype=layout.dtype, check_media=False
+        )
         state.add_request(2, layout)
         first = 0
         while first < expected.size(1):
@@ -270,7 +272,7 @@ def test_a_soft_prompt_before_an_image():
 
 @pytest.mark.compiles
 def test_another_grid_needs_no_second_graph(device):
-    state = InputState(torch.zeros(1, 8, device=device), 4, 16, num_dims=3)
+    state = InputState(torch.zeros(1, 8, device=device), 4, 16, num_dims=3, check_media=False)
     step = torch.compile(lambda *batch: state.prepare(*batch)[1] + 0, fullgraph=True, backend="aot_eager")
     batch = torch.zeros(10, dtype=torch.int64, device=device), *batch_of([(0, 0, 10)], device)
     state.add_request(0, build_layout(QWEN, P_IDS, image_grid_thw=P_GRID))
@@ -293,7 +295,7 @@ def test_after_text_is_as_if_rebuilt(case):
 def test_fractions_need_a_float_buffer_or_truncation(device):
     case = NAMED["qwen3_omni_moe/two_videos_two_scales"]
     layout = build_layout(config_of(case), **inputs_of(case))
-    state = InputState(torch.zeros(1, 8, device=device), 4, 64, num_dims=3)
+    state = InputState(torch.zeros(1, 8, device=device), 4, 64, num_dims=3, check_media=False)
     with pytest.raises(ValueError, match=r"fractional.*truncated\(\)"):
         state.add_request(0, layout)
     state.add_request(0, layout.truncated())
@@ -380,8 +382,11 @@ def test_pickles_of_the_first_release_open_and_are_still_written_the_same():
         layout, inputs = pickle.loads(data), inputs_of(case)
         expected = expected_of(case, 5)
         assert layout.dense(0, expected.size(1)).tolist() == expected.tolist(), case["name"]
-        assert layout.__reduce__() == build_layout(config_of(case), **inputs).__reduce__()
+        (_, (version, *old)), (_, (_, *new)) = (
+            each.__reduce__() for each in (layout, build_layout(config_of(case), **inputs))
+        )
+        assert old == (new if version == 2 else new[:4])  # format 3 adds the media to format 1
         longer = {key: [0] * 7 + inputs[key] for key in ("input_ids", "mm_token_type_ids") if key in inputs}
         assert layout.after_text(7) == build_layout(config_of(case), **inputs | longer)
-        formats.add(layout.__reduce__()[1][0])
+        formats.add(version)
     assert formats == {1, 2}

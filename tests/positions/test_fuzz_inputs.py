@@ -39,7 +39,7 @@ def use(layout):
     """Whatever was accepted must read alike on the host and in a step, and survive every edit."""
     first, count = max(layout.num_tokens - 300, 0), 320
     expected = layout.dense(first, first + count)
-    state = InputState(torch.zeros(1, 1), 4, count, layout.num_dims, position_dtype=layout.dtype)
+    state = InputState(torch.zeros(1, 1), 4, count, layout.num_dims, position_dtype=layout.dtype, check_media=False)
     state.add_request(1, layout)
     positions = state.prepare(torch.zeros(count, dtype=torch.int32), *batch_of([(1, first, count)], "cpu"))[1]
     assert torch.equal(positions, expected)

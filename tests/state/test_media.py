@@ -124,6 +124,6 @@ def test_pruned_layouts_and_models_with_one_axis():
 @pytest.mark.one_way
 @pytest.mark.parametrize("media", [((1, 5), (4, 6)), ((1, 15),), ((1,),), [(1, 5)]])
 def test_a_pickle_with_damaged_media_is_refused(media):
-    load, (version, _, *fields) = LAYOUT.__reduce__()
+    load, (version, *fields, _) = LAYOUT.__reduce__()
     with pytest.raises(ValueError, match="damaged: its media"):
-        load(version, media, *fields)
+        load(version, *fields, media)

@@ -195,7 +195,7 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.num_dims, self.num_tokens, self.delta, tuple(self._spans)
         if self._recipe is None:
-            return _unpickle, (3, self.media, *fields) if self.media else (1, *fields)
+            return _unpickle, (3, *fields, self.media) if self.media else (1, *fields)
         scale, items = self._recipe
         return _unpickle, (2, *fields, tuple(scale), tuple(map(tuple, items)))
 
@@ -209,15 +209,15 @@ _set_recipe, _set_spans, _set_delta, _set_media, _set_num_dims, _set_num_tokens 
 def _unpickle(version: int, *fields: Any) -> Layout:
     """Stored pickles name this function: it keeps its name, its module and every version it has read.
 
-    Format 2 is format 1 followed by a recipe, and format 3 is format 1 behind `media`.
+    Format 2 is format 1 followed by a recipe, and format 3 is format 1 followed by `media`.
     """
     if version not in (1, 2, 3):
         raise ValueError(f"this Layout was pickled in format {show(version)}, which needs a newer prelayer")
     if len(fields) != {1: 4, 2: 6, 3: 5}[version]:
         refuse(f"it has {len(fields)} fields in format {version}")
     if version == 3:
-        plain = _unpickle(1, *fields[1:])
-        return plain._with_media(checked_media(fields[0], plain.num_tokens))
+        plain = _unpickle(1, *fields[:4])
+        return plain._with_media(checked_media(fields[4], plain.num_tokens))
     num_dims, num_tokens = fields[:2]
     spans = checked_spans(*fields[:4])
     if version == 1:

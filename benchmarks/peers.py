@@ -127,7 +127,7 @@ def vllm_inputs() -> types.SimpleNamespace:
     embeds = definitions(
         "vllm/v1/worker/gpu/model_states/prompt_embeds.py",
         async_tensor_h2d=upload.async_tensor_h2d,
-        is_pin_memory_available=lambda: True,
+        is_pin_memory_available=lambda: False,  # or its rows cross PCIe within the step, where ours are on the GPU
         is_uva_available=lambda: True,
         **shared,
     )

@@ -18,4 +18,5 @@ def test_two_ranks_rotate_their_shards(tmp_path):
         for rank in ranks:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0]
-    assert outputs == ["q is a DTensor of shape [4\nq is a DTensor\n"] * 2
+    refusals = [output.splitlines()[-2:] for output in outputs]  # some releases of gloo print a greeting first
+    assert refusals == [["q is a DTensor of shape [4", "q is a DTensor"]] * 2

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from prelayer._torch import below_autograd, in_func_transform, may_have_tangents
-from prelayer.ops.direct import try_first
+from prelayer.ops.direct import entry
 from prelayer.ops.schemas import arguments_of, with_defaults
 
 _LIBRARY = torch.library.Library("prelayer", "IMPL")
@@ -70,7 +71,7 @@ def register_functional(
 
 def register_in_place(name: str, decomposition: Callable[..., None] | None = None) -> None:
     op, names = getattr(torch.ops.prelayer, name).default, list(arguments_of(name))
-    direct = try_first(name)
+    direct = entry(name)  # which costs less than entering the dispatcher again
 
     def under_autograd(keys: Any, *given: Any) -> None:
         if is_exporting_onnx():
@@ -82,7 +83,7 @@ def register_in_place(name: str, decomposition: Callable[..., None] | None = Non
             raise ValueError(f"{names[i]} needs gradients, which {name} cannot give: call it under torch.no_grad()")
         if (i := having_tangent(given)) is not None:
             raise ValueError(f"{names[i]} has a forward-mode tangent, which {name} cannot carry, as it works in place")
-        if not direct(with_defaults(name, given)):
+        if is_dynamo_compiling() or not direct(with_defaults(name, given)):
             below_autograd(op, keys, *given)
 
     _LIBRARY.impl(name, under_autograd, "Autograd", with_keyset=True)

@@ -31,12 +31,6 @@ def entry(name: str) -> Callable[[tuple[Any, ...]], bool]:
     return _host.DirectCall(*backend.direct_addresses(name), written, _torch.OBSERVERS, _torch.increment_version).run
 
 
-def try_first(name: str) -> Callable[[tuple[Any, ...]], bool]:
-    """`entry`, for the op's own autograd kernel: a direct call costs less than entering the dispatcher again."""
-    direct = entry(name)
-    return lambda arguments: not is_dynamo_compiling() and direct(arguments)
-
-
 def fastest(name: str) -> Callable[..., None]:
     """The in-place op of that name. Pass every argument of its schema, by position."""
     op, direct = getattr(torch.ops.prelayer, name).default, entry(name)

@@ -18,7 +18,7 @@ from prelayer.integrations.transformers.patching import (
     rotation,
     tower,
 )
-from prelayer.integrations.transformers.patching.pairing import LIGER_FORMS, Form, form_of, pairing_of, rotations
+from prelayer.integrations.transformers.patching.pairing import LIGER_FORMS, Form, Site, form_of, pairing_of, rotations
 from prelayer.models.table import ROWS, UNKNOWN
 
 _TOWER = "a part of the vision tower stays as it is"
@@ -37,9 +37,10 @@ class Plan:
         forms = {form.site: form for cls in self._rotations for form in self._forms(cls)}
         for module in modules:
             self._add_embedding(module, list(forms.values()), max_model_len)
+        fitting = {site for each in self.embeddings.values() for found in each.pairings.values() for site in found}
         for module in modules:
             if self._rotations[classes.own_class(module)]:
-                self._add_attention(module)
+                self._add_attention(module, fitting)
         if all(map(self._is_of_tower, self.flows)):
             self._refuse_or_warn(model)
         self._add_towers(modules)
@@ -86,8 +87,7 @@ class Plan:
             fixed = None if length is None else angles.fixed_at(module, measured, length)
             self.embeddings[module] = angles.Measured(measured, pairings, angles.sections_of(module), fixed)
 
-    def _add_attention(self, module: nn.Module) -> None:
-        fitting = {site for each in self.embeddings.values() for found in each.pairings.values() for site in found}
+    def _add_attention(self, module: nn.Module, fitting: set[Site]) -> None:
         fits = any(form.site in fitting for form in self._forms(classes.own_class(module)))
         if self._is_of_tower(module):
             with self._optional(_TOWER):

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import transformers
-from prelayer.integrations.transformers import kernels, patch
+from prelayer.integrations.transformers import patch
+from prelayer.ops import attention as kernels
 from torch import Tensor
 
 from benchmarks.models import Step, require_close, twin

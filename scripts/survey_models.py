@@ -1,11 +1,11 @@
-"""Asks transformers' own classes about each model type, and writes python/prelayer/models/survey.json.
+"""Asks transformers' own classes about each model type, and writes python/prelayer/registry/survey.json.
 
     python scripts/survey_models.py [TYPE ...]
 
 Measuring every rotation takes some minutes. With types named, only theirs are measured.
 
 Nothing is read from transformers' source: each fact comes from building a config, or running a tiny model, and looking
-at the result. `Row`, in python/prelayer/models/row.py, says what each entry means.
+at the result. `ModelInfo`, in python/prelayer/registry/model_info.py, says what each entry means.
 """
 
 import copy
@@ -26,7 +26,7 @@ from transformers.models.auto import modeling_auto
 sys.path.append(str(Path(__file__).parent))
 from survey_rotations import FACTS, rotation
 
-SURVEY = Path(__file__).parents[1] / "python/prelayer/models/survey.json"
+SURVEY = Path(__file__).parents[1] / "python/prelayer/registry/survey.json"
 GENERATIVE = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 _ENCODERS = ("MASKED_LM", "SEQUENCE_CLASSIFICATION", "TEXT_ENCODING")
 _HEADLESS = ("glm_image", "glmga", "neomme", "embedding_gemma2")

@@ -1,7 +1,7 @@
-"""The part of the survey that runs models: which row makes `Rotary.from_config` rotate as a type's attention does.
+"""The part of the survey that runs models: which entry makes `Rotary.from_config` rotate as a type's attention does.
 
-A tiny model is run with its defaults, and then with one field changed at a time. The row that reproduces the most runs
-is taken, and whatever it does not reproduce is written down, to be refused.
+A tiny model is run with its defaults, and then with one field changed at a time. The entry that reproduces the most
+runs is taken, and whatever it does not reproduce is written down, to be refused.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from unittest import mock
 
 import torch
 import transformers
-from prelayer.models.rotary_spec import PAIRINGS, SECTION_LAYOUTS
-from prelayer.models.row import Row
-from prelayer.models.table import ROWS
+from prelayer.registry.model_info import ModelInfo
+from prelayer.registry.rotary_spec import PAIRINGS, SECTION_LAYOUTS
+from prelayer.registry.table import MODEL_INFO
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import rotations
@@ -36,10 +36,10 @@ class Run(NamedTuple):
 
 
 def rotation(name: str, facts: dict[str, Any]) -> dict[str, Any]:
-    """`facts` are those of its config. Empty if the type does not rotate, cannot be run, or fits no row."""
+    """`facts` are those of its config. Empty if the type does not rotate, cannot be run, or fits no entry."""
     if name not in transformers.CONFIG_MAPPING or not rotations.may_rotate(name):
         return {}
-    known = ROWS.get(name, Row())
+    known = MODEL_INFO.get(name, ModelInfo())
     try:
         fields = rotations.small_fields(name)
         sections = rotations.sections_of(_small_model(name, fields))
@@ -47,7 +47,7 @@ def rotation(name: str, facts: dict[str, Any]) -> dict[str, Any]:
         return {}
     by_turns = isinstance(known.mrope_section, int)  # which the table gives
     num_axes = known.mrope_section if by_turns else len(sections or [0])
-    row = Row(**facts)._replace(scalings=known.scalings, mrope_section=known.mrope_section if by_turns else None)
+    info = ModelInfo(**facts)._replace(scalings=known.scalings, mrope_section=known.mrope_section if by_turns else None)
 
     def run(changes: dict[str, Any]) -> Run | None:
         with contextlib.suppress(Exception):  # transformers has no answer to compare with
@@ -57,7 +57,7 @@ def rotation(name: str, facts: dict[str, Any]) -> dict[str, Any]:
 
     def is_wrong(found: dict[str, Any], each: Run) -> bool | None:
         """None if it is refused."""
-        with mock.patch.dict(ROWS, {name: row._replace(**found)}):
+        with mock.patch.dict(MODEL_INFO, {name: info._replace(**found)}):
             answers = []
             for config in ({"model_type": name, **each.fields}, each.config):
                 with contextlib.suppress(TypeError, ValueError):

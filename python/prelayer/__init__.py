@@ -9,14 +9,14 @@ from prelayer.adapters.model import PromptAdapterModel
 from prelayer.adapters.peft import load_soft_prompt
 from prelayer.adapters.schema import PromptAdapterConfig, PromptAdapterMapping, PromptAdapterRequest
 from prelayer.config import MODELS_CONFIG_MAP, EngineConfig, VerifyAndUpdateConfig, load_config
-from prelayer.models.family import Family
-from prelayer.models.table import known_families, register_family
 from prelayer.ops.faults import BatchError
 from prelayer.ops.merge import merge_embeds
 from prelayer.positions.build import build_layout, place_media, position_ids, sequence_boundaries
 from prelayer.positions.layout import Layout
 from prelayer.positions.media import Media
 from prelayer.positions.towers import tower_positions
+from prelayer.registry.family import Family
+from prelayer.registry.table import known_families, register_family
 from prelayer.rotary.module import Rotary
 from prelayer.state.input_state import InputState
 from prelayer.state.prompt_embeds import PromptEmbedsState

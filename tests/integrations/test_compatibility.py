@@ -8,7 +8,7 @@ import pytest
 import transformers
 from prelayer.integrations.compatibility import Replaces, Uses, require
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers.generation import pager as paging
 from support.adapters import random_model
 from support.generation import alone, tokens_of
 
@@ -81,7 +81,7 @@ def test_an_earlier_series_is_refused(tmp_path):
 
 def test_generate_goes_by_the_names_of_a_later_transformers(monkeypatch, tmp_path):
     model, request = random_model("cpu"), Request([3, 4, 5])
-    monkeypatch.setattr(internals.transformers, "__version__", "5.28.0")
+    monkeypatch.setattr(paging.transformers, "__version__", "5.28.0")
     assert tokens_of(generate(model, [request], max_new_tokens=6)) == [alone(model, request)]
 
     installed, later = Path(transformers.__path__[0]), tmp_path / "transformers"
@@ -89,6 +89,6 @@ def test_generate_goes_by_the_names_of_a_later_transformers(monkeypatch, tmp_pat
     shutil.copy(installed / "configuration_utils.py", later)
     file = later / "generation" / "continuous_batching" / "scheduler.py"
     file.write_text(file.read_text().replace("starved_requests", "hungry_requests"))
-    monkeypatch.setattr(internals.transformers, "__path__", [str(later)])
+    monkeypatch.setattr(paging.transformers, "__path__", [str(later)])
     with pytest.raises(ImportError, match="transformers 5.28.0: .*FIFOScheduler.starved_requests is gone. Install"):
         generate(model, [request])

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 from prelayer import Rotary, tower_positions
-from prelayer.models.table import ROWS
-from prelayer.models.tower import Tower
+from prelayer.registry.table import MODEL_INFO
+from prelayer.registry.tower import Tower
 
-TOWERS = [name for name, row in ROWS.items() if row.tower]
+TOWERS = [name for name, info in MODEL_INFO.items() if info.tower]
 GRIDS = torch.tensor([[1, 4, 6], [3, 22, 18], [1, 2, 2], [1, 16, 32], [2, 4, 6]])
 
 

@@ -278,7 +278,7 @@ def test_caches_of_over_2_to_the_32_elements(name):
 
 @pytest.mark.one_way
 def test_transformers_reads_back_what_its_own_cache_would_hold(device):
-    from prelayer.integrations.transformers.internals import CachedLayer, Pager
+    from prelayer.integrations.transformers.generation.pager import CachedLayer, Pager
 
     case = Case(device)
     pager = Pager([CachedLayer((2, 128), (2, 128), 0)] * 3, case.k, 4, 64, 2)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prelayer.config.reader import read_config
-from prelayer.models.table import known_families
+from prelayer.registry.table import known_families
 
 HELP = "a config.json, its folder, a hub id, or a model type such as qwen2_5_vl for that type's defaults"
 

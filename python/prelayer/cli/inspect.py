@@ -13,7 +13,7 @@ from prelayer.config import EngineConfig, load_config, page_sizes, state_shapes
 from prelayer.config.length import length_limit
 from prelayer.config.options import OPTIONS
 from prelayer.config.rules import rules_for
-from prelayer.models.rope import Rope
+from prelayer.registry.rope import Rope
 from prelayer.rotary.frequencies import scaled_frequencies
 
 _FLAG_KINDS: dict[type, dict[str, Any]] = {

@@ -31,7 +31,7 @@ from prelayer.config.schema import (
     SchedulerConfig,
     StructuredOutputsConfig,
 )
-from prelayer.models.fields import HFConfig
+from prelayer.registry.fields import HFConfig
 
 __all__ = [
     "MAMBA_FAMILIES",

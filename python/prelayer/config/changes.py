@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prelayer.config.schema import Change, EngineConfig
-from prelayer.models.fields import SCALARS, HFConfig, plain_copy
+from prelayer.registry.fields import SCALARS, HFConfig, plain_copy
 
 _BOOKKEEPING = {"inputs", "changes", "warnings", "hf_overrides", "config_updated", "_model"}
 

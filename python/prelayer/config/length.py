@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from prelayer.config.schema import ModelConfig
-from prelayer.models.fields import HFConfig
-from prelayer.models.rope import Rope
+from prelayer.registry.fields import HFConfig
+from prelayer.registry.rope import Rope
 
 LIMIT_FIELDS = (
     "max_position_embeddings",

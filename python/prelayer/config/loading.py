@@ -15,9 +15,9 @@ from prelayer.config.overrides import apply_overrides
 from prelayer.config.reader import read_sentence_bert, read_with_source
 from prelayer.config.rules import apply_rules
 from prelayer.config.schema import EngineConfig, Inputs, ModelConfig, logger
-from prelayer.models.fields import HFConfig, plain_copy
-from prelayer.models.rope import assumed
-from prelayer.models.table import ROWS, UNKNOWN
+from prelayer.registry.fields import HFConfig, plain_copy
+from prelayer.registry.rope import assumed
+from prelayer.registry.table import MODEL_INFO, UNKNOWN
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel", "ForBlockDiffusion")
 _GENERATIVE_STARTS = ("NemotronH_",)
@@ -53,7 +53,7 @@ def load_config(config: Any, sentence_bert_config: Any = None, **options: Any) -
     settle_rope_fields(result)
     settle_dtype(result)
     model.max_model_len = resolve_length(model, model.original_max_model_len)
-    if not length_limit(model).binding and not (model.original_max_model_len and model.language.row.recurrent):
+    if not length_limit(model).binding and not (model.original_max_model_len and model.language.info.recurrent):
         label = model.hf_text_config.label(LIMIT_FIELDS[0])
         result.warn(f"{label} is missing, so max_model_len is an unchecked {model.max_model_len}")
     apply_rules(result)
@@ -97,7 +97,7 @@ def _classify(config: EngineConfig) -> None:
     if model.architecture is not None:
         generates = model.architecture.endswith(_GENERATIVE) or model.architecture.startswith(_GENERATIVE_STARTS)
     elif model_type := model.hf_config.get_str("model_type"):
-        generates = not pooling and ROWS.get(model_type, UNKNOWN).generates
+        generates = not pooling and MODEL_INFO.get(model_type, UNKNOWN).generates
     else:
         generates = not pooling
         config.warn(model.hf_config.label("there is neither architectures nor model_type: is this a model's config?"))

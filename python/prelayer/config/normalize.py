@@ -5,11 +5,11 @@ import dataclasses
 from prelayer._checks import show
 from prelayer.config.options import DTYPE_ALIASES, DTYPES
 from prelayer.config.schema import Change, EngineConfig
-from prelayer.models.doubts import doubts
-from prelayer.models.fields import HFConfig
-from prelayer.models.language import SIZE_FIELDS
-from prelayer.models.rope import ROPE_FIELDS, Rope
-from prelayer.models.table import ROWS, UNKNOWN
+from prelayer.registry.fields import HFConfig
+from prelayer.registry.language import SIZE_FIELDS
+from prelayer.registry.rope import ROPE_FIELDS, Rope
+from prelayer.registry.table import MODEL_INFO, UNKNOWN
+from prelayer.registry.warnings import rope_warnings
 
 
 def check_common_fields(text: HFConfig) -> None:
@@ -26,9 +26,9 @@ def settle_rope_fields(config: EngineConfig) -> None:
     model = config.model_config
     with model.hf_config.naming_source():
         rope = Rope(model.hf_config.as_dict())
-        _, found = rope.num_dims, doubts(rope)
-    for doubt in found:
-        config.warn(model.hf_config.label(doubt))
+        _, found = rope.num_dims, rope_warnings(rope)
+    for warning in found:
+        config.warn(model.hf_config.label(warning))
     for path, hf in {"model_config.hf_config": model.hf_config, model.text_config_path: model.hf_text_config}.items():
         _settle_rope(config, rope, hf, path)
     config.changes[:] = [dataclasses.replace(change, rule=change.rule or "loading") for change in config.changes]
@@ -51,7 +51,7 @@ def _settle_rope(config: EngineConfig, rope: Rope, hf: HFConfig, path: str) -> N
 def settle_dtype(config: EngineConfig) -> None:
     model = config.model_config
     model_type = model.hf_config.get_str("model_type")
-    no_float16 = ROWS.get(model_type or "", UNKNOWN).no_float16
+    no_float16 = MODEL_INFO.get(model_type or "", UNKNOWN).no_float16
     if model.dtype != "auto":
         model.dtype = DTYPE_ALIASES.get(model.dtype, model.dtype)
         if model.dtype == "float16" and no_float16:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prelayer._checks import bounded, bounded_each, show
-from prelayer.models.fields import plain_copy
+from prelayer.registry.fields import plain_copy
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 DTYPES = ("float16", "bfloat16", "float32")

@@ -7,9 +7,9 @@ from prelayer._checks import show
 from prelayer.config.length import LIMIT_FIELDS
 from prelayer.config.rope_overrides import reconcile
 from prelayer.config.schema import EngineConfig
-from prelayer.models.fields import HFConfig, plain_copy
-from prelayer.models.language import SIZE_FIELDS, LanguageModel
-from prelayer.models.rope import ROPE_FIELDS, rope_level
+from prelayer.registry.fields import HFConfig, plain_copy
+from prelayer.registry.language import SIZE_FIELDS, LanguageModel
+from prelayer.registry.rope import ROPE_FIELDS, rope_level
 
 
 def apply_overrides(config: EngineConfig) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from prelayer._checks import show
 from prelayer.config.options import DTYPES
 from prelayer.config.schema import EngineConfig
-from prelayer.models.recurrent import Recurrent, Setup, State
-from prelayer.models.table import ROWS
+from prelayer.registry.recurrent import Recurrent, Setup, State
+from prelayer.registry.table import MODEL_INFO
 
-MAMBA_FAMILIES = {name: row.state for row in ROWS.values() for name in row.architectures if row.state}
+MAMBA_FAMILIES = {name: info.state for info in MODEL_INFO.values() for name in info.architectures if info.state}
 _STATELESS = ("Lfm2BidirectionalModel",)  # an encoder keeps nothing from step to step
 # In the name of a field, or of a kind of layer.
 _RECURRENT = re.compile(r"mamba|\b(ssm|kda|gdn)[_']|linear_(att|conv)|'(conv|recurrent)'|conv_L|hybrid_over")
@@ -48,7 +48,7 @@ def recurrent_of(config: EngineConfig) -> Recurrent | None:
     model = config.model_config
     if model.architecture in _STATELESS:
         return None
-    return MAMBA_FAMILIES.get(model.architecture or "") or model.language.row.state
+    return MAMBA_FAMILIES.get(model.architecture or "") or model.language.info.state
 
 
 def is_hybrid(config: EngineConfig) -> bool:
@@ -63,7 +63,7 @@ def has_unknown_states(config: EngineConfig) -> bool:
     text = model.hf_text_config.as_dict()
     lists = [text[name] for name in ("layer_types", "layers_block_type", "block_types") if name in text]
     words = " ".join([*(str(name) for name in text if text[name]), *map(str, lists)])
-    return model.language.row.recurrent or _RECURRENT.search(words) is not None
+    return model.language.info.recurrent or _RECURRENT.search(words) is not None
 
 
 def ssm_dtype_of_model(config: EngineConfig) -> str | None:

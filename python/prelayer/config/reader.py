@@ -10,7 +10,7 @@ from prelayer._checks import show
 from prelayer._files import read_object
 from prelayer.config import hub
 from prelayer.config.schema import EngineConfig
-from prelayer.models.fields import HFConfig, is_plain, plain_copy
+from prelayer.registry.fields import HFConfig, is_plain, plain_copy
 
 _SENTENCE_BERT = "sentence_bert_config.json"
 

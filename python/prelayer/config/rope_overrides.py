@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from prelayer._checks import show
-from prelayer.models.language import Fields
-from prelayer.models.rope import ROPE_FIELDS, Rope, rope_level
-from prelayer.models.rotary_spec import LAYOUT_FIELDS, SECTION_NAMES
+from prelayer.registry.language import Fields
+from prelayer.registry.rope import ROPE_FIELDS, Rope, rope_level
+from prelayer.registry.rotary_spec import LAYOUT_FIELDS, SECTION_NAMES
 
 _PARAMETERS, _SCALING = _DICTS = ROPE_FIELDS[1:]
 _LOOSE = ("rope_theta", "partial_rotary_factor")  # which may also stand beside the dicts

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from prelayer._text import one_line
-from prelayer.models.fields import HFConfig
-from prelayer.models.language import LanguageModel
-from prelayer.models.rope import Rope
+from prelayer.registry.fields import HFConfig
+from prelayer.registry.language import LanguageModel
+from prelayer.registry.rope import Rope
 
 logger = logging.getLogger("prelayer.config")
 logger.addHandler(logging.NullHandler())

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from prelayer import _host
-from prelayer.models.language import Fields, model_type_of
 from prelayer.positions.inputs.matching import UnclearGridsError, drop_masked, drop_spare
 from prelayer.positions.inputs.processor import TOKEN_KINDS, Source
 from prelayer.positions.inputs.rollouts import Rollouts
 from prelayer.positions.items import Item, Prompt, Ranges
 from prelayer.positions.rules.base import Rule
+from prelayer.registry.language import Fields, model_type_of
 
 _ADVICE = (
     "With strict=False, position_ids takes this: a placeholder with no start marker is text, a grid with no tokens is "

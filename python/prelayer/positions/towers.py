@@ -7,9 +7,9 @@ from torch import Tensor
 
 from prelayer._checks import INT32_MAX
 from prelayer.config.reader import read_config
-from prelayer.models.tower import Tower
 from prelayer.positions.inputs.arrays import entries
 from prelayer.positions.media import checked_grid
+from prelayer.registry.tower import Tower
 
 
 def tower_positions(config: Any, grid_thw: Any) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from prelayer._checks import positive, show
-from prelayer.models.rotary_spec import SCALING_ALIASES, RotarySpec
+from prelayer.registry.rotary_spec import SCALING_ALIASES, RotarySpec
 
 
 class _Scaling:

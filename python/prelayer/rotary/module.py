@@ -13,12 +13,12 @@ from prelayer._checks import bounded, show
 from prelayer._torch import in_fake_mode, in_func_transform, is_fake, real_tensors, version_of
 from prelayer.config.reader import read_config
 from prelayer.config.schema import EngineConfig
-from prelayer.models.doubts import doubts
-from prelayer.models.rope import Rope
-from prelayer.models.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread_fields
-from prelayer.models.tower import Tower, is_tower
 from prelayer.ops.direct import fastest
 from prelayer.ops.rotary import apply_rope
+from prelayer.registry.rope import Rope
+from prelayer.registry.rotary_spec import MAX_LENGTH, PAIRINGS, RotarySpec, unread_fields
+from prelayer.registry.tower import Tower, is_tower
+from prelayer.registry.warnings import rope_warnings
 from prelayer.rotary.checks import name_stray_dtensor, name_wrong_type, refuse_gradients
 from prelayer.rotary.frequencies import scaled_frequencies
 from prelayer.rotary.shapes import line_up
@@ -100,8 +100,8 @@ class Rotary(nn.Module):
         rope = Rope(fields)
         spec = rope.spec(layer_type)
         if not isinstance(config, EngineConfig):  # which has its own list of warnings
-            for doubt in doubts(rope):
-                warnings.warn(doubt, stacklevel=2)
+            for warning in rope_warnings(rope):
+                warnings.warn(warning, stacklevel=2)
         elif max_model_len is None:
             max_model_len = min(config.model_config.max_model_len, MAX_LENGTH)  # 10^30 stands for no limit
         if max_model_len is None and (spec.rope_scaling or {}).get("rope_type") == "longrope":

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from prelayer.models.fields import HFConfig, plain_copy
 from prelayer.positions.inputs.config import SECTION_OF, MediaConfig
+from prelayer.registry.fields import HFConfig, plain_copy
 
 # The tokens of Qwen and GLM, by the config's name for each.
 _TOKENS = {

@@ -5,8 +5,8 @@ import types
 import pytest
 import torch
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation import runner
+from prelayer.ops import attention as kernels
 from support.adapters import random_model
 from support.causal_models import tiny_causal
 from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, tokens_of

@@ -8,7 +8,7 @@ import pytest
 import torch
 from prelayer.integrations.serving import Request, generate
 from prelayer.integrations.transformers.generation import job, towers
-from prelayer.integrations.transformers.patching.classes import unpatched_class
+from prelayer.patching.classes import unpatched_class
 from support.adapters import random_model
 from support.generation import alone, tokens_of
 from support.vision_models import WITH_GRIDS, WITH_TILES, vision_model, vision_request

@@ -4,8 +4,8 @@ import pytest
 import torch
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers import kernels
-from prelayer.integrations.transformers.patching import cache
+from prelayer.ops import attention as kernels
+from prelayer.patching import cache
 from support.adapters import random_model
 from support.causal_models import CAUSAL_TYPES, HIDDEN, WINDOW, tiny_causal
 from support.generation import alone, tokens_of

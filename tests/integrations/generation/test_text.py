@@ -10,8 +10,8 @@ import pytest
 import torch
 from prelayer import PromptAdapterModel
 from prelayer.integrations.serving import Request, Result, generate
-from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation import job, runner
+from prelayer.integrations.transformers.generation import pager as paging
 from support.adapters import HIDDEN, VOCAB, random_model, saved_adapter
 from support.generation import alone, tokens_of
 
@@ -166,8 +166,8 @@ def test_a_request_that_the_cache_cannot_hold_fails_alone():
 
 
 def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeypatch):
-    sizes, pager = [], internals.Pager
-    monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
+    sizes, pager = [], paging.Pager
+    monkeypatch.setattr(paging, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
     model = random_model(device)
     kinds = [Request([1 + i] * (1 + i), max_new_tokens=1 + i) for i in range(4)] + [Request(list(range(120)))]
     picks = [i % 4 for i in range(3 * runner.MAX_RUNNING)] + [4] * 300
@@ -180,8 +180,8 @@ def test_more_requests_than_slots_and_longer_ones_than_the_first(device, monkeyp
 
 
 def test_the_cache_fits_a_small_job_whatever_a_step_may_hold(monkeypatch):
-    sizes, pager = [], internals.Pager
-    monkeypatch.setattr(internals, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
+    sizes, pager = [], paging.Pager
+    monkeypatch.setattr(paging, "Pager", lambda *arguments: (sizes.append(arguments[3]), pager(*arguments))[1])
     results = generate(random_model("cpu"), [Request([1, 2, 3])] * 3, max_new_tokens=6, max_batch_tokens=65536)
     assert [len(result.token_ids) for result in results] == [6] * 3
     assert sizes[0] < 100
@@ -201,7 +201,7 @@ def test_a_step_attends_over_each_request_s_own_length(monkeypatch):
         return sum(pairs)
 
     work(1)
-    monkeypatch.setattr("prelayer.integrations.transformers.kernels.scaled_dot_product_attention", counting)
+    monkeypatch.setattr("prelayer.ops.attention.scaled_dot_product_attention", counting)
     assert work(*[10] * 16) == 2 * work(*[10] * 8) > 0
     assert work(100, *[10] * 8) == work(100) + work(*[10] * 8)
 

@@ -6,8 +6,8 @@ from prelayer._checks import show
 from prelayer.config.length import length_limit, resolve_length
 from prelayer.config.rules.base import VerifyAndUpdateConfig
 from prelayer.config.schema import EngineConfig
-from prelayer.models.fields import HFConfig, hidden_per_head
-from prelayer.models.rope import Rope
+from prelayer.registry.fields import HFConfig, hidden_per_head
+from prelayer.registry.rope import Rope
 
 _HF = "model_config.hf_config"
 _NOMIC_ACTIVATIONS = {"swiglu": "silu", "gelu": "gelu"}

@@ -1,7 +1,7 @@
 """Moves one transformers model onto prelayer's position builder, media merge and rotary op."""
 
-from prelayer.integrations.transformers.patching import is_patched, patch, repatch, unpatch
-from prelayer.integrations.transformers.patching.model_types import MODEL_TYPES
+from prelayer.patching import is_patched, patch, repatch, unpatch
+from prelayer.patching.model_types import MODEL_TYPES
 
 __all__ = ["MODEL_TYPES", "is_patched", "patch", "repatch", "unpatch"]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from prelayer._checks import bounded, positive, show
 from prelayer._files import without_point
-from prelayer.models.family import Family
-from prelayer.models.language import Fields, section_of
+from prelayer.registry.family import Family
+from prelayer.registry.language import Fields, section_of
 
 _VISION = ("spatial_merge_size", "temporal_merge_size", "tokens_per_second", "patch_size", "temporal_patch_size")
 SECTION_OF = dict.fromkeys(_VISION, "vision_config") | {"n_window": "audio_config"}

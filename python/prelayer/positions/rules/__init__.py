@@ -5,11 +5,11 @@ from typing import Any
 
 from prelayer._checks import show
 from prelayer.config.reader import read_config
-from prelayer.models import family
-from prelayer.models.language import Fields, is_text_part, model_type_of
-from prelayer.models.rope import Rope
-from prelayer.models.table import known_families
 from prelayer.positions.rules.base import Rule
+from prelayer.registry import family
+from prelayer.registry.language import Fields, is_text_part, model_type_of
+from prelayer.registry.rope import Rope
+from prelayer.registry.table import known_families
 
 # audio_chunks.py defines AudioChunks, and so on.
 RULES: dict[str, type[Rule]] = {

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from prelayer._host import Builder
-from prelayer.models.family import Family
-from prelayer.models.language import Fields, section_of
 from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Ranges, Scale
 from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.spans import Spans
+from prelayer.registry.family import Family
+from prelayer.registry.language import Fields, section_of
 
 # Each takes a span, and a grid of three numbers can ask for any count.
 MAX_FRAMES = 2**22

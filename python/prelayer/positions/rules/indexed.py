@@ -2,10 +2,10 @@
 
 from prelayer._checks import MAX_DIMS, show
 from prelayer._host import Builder
-from prelayer.models.rope import Rope
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Scale
 from prelayer.positions.rules.base import Rule
+from prelayer.registry.rope import Rope
 
 
 class Indexed(Rule):

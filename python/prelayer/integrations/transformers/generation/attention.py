@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from prelayer.integrations.transformers import kernels
 from prelayer.integrations.transformers.generation.batch import Batch, Segment
-from prelayer.integrations.transformers.internals import CachedLayer, Pager
-from prelayer.integrations.transformers.patching.cache import RotatingCache
+from prelayer.integrations.transformers.generation.pager import CachedLayer, Pager
+from prelayer.ops import attention as kernels
+from prelayer.patching.cache import RotatingCache
 
 NAME = "prelayer"  # it has no mask function, so a model builds no mask
 

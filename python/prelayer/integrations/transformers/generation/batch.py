@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prelayer.integrations.transformers.internals import Chunk, Pager
+from prelayer.integrations.transformers.generation.pager import Chunk, Pager
 
 _MIN_TABLE_TOKENS = 2048
 _MAX_PADDING = 1.3  # single tokens attend together while the longest history is at most this times the shortest

@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.activations import GELUTanh, SiLUActivation
 
 from prelayer.integrations.transformers.generation import fused
-from prelayer.integrations.transformers.patching.classes import is_just, is_stock
+from prelayer.patching.classes import is_just, is_stock
 
 # last(activation(first(x))*up(x)), or the same without up
 _FORMULA = re.compile(r"(\w+)\((\w+)\((\w+)\(x\)\)(?:\*(\w+)\(x\))?\)")

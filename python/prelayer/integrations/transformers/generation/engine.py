@@ -14,12 +14,12 @@ from torch import Tensor
 
 from prelayer._checks import INT32_MAX
 from prelayer.integrations.transformers.generation.batch import in_step_order
+from prelayer.integrations.transformers.generation.pager import Chunk, Pager
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.prompts import Prompt
 from prelayer.integrations.transformers.generation.runner import MAX_RUNNING, Runner
 from prelayer.integrations.transformers.generation.sampling import Draw, sample_, uniform
 from prelayer.integrations.transformers.generation.towers import Towers
-from prelayer.integrations.transformers.internals import Chunk, Pager
 from prelayer.positions.layout import Layout
 
 _MAX_MARKERS = 4096  # one that is forgotten costs only its cached blocks

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._torch import cuda_linear_gelu
-from prelayer.integrations.transformers.kernels import has_fast_kernels
+from prelayer.ops.attention import has_fast_kernels
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _PLAIN = Tensor, nn.Parameter  # quantised and sharded tensors are subclasses

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from prelayer.integrations.transformers import internals
+from prelayer.integrations.transformers.generation import pager as paging
 from prelayer.integrations.transformers.generation.engine import Engine
 from prelayer.integrations.transformers.generation.loader import Loader, Task
 from prelayer.integrations.transformers.generation.media import text_layout
@@ -34,7 +34,7 @@ class Job:
         on_result: Callable[[int, Result], object],
         on_tokens: Callable[[int], object],
     ) -> None:
-        internals.require_names(internals.PAGER_NAMES)
+        paging.require_names(paging.PAGER_NAMES)
         self._model = model = unwrapped(model)
         self._options, self._on_result, self._on_tokens = options, on_result, on_tokens
         self._eos = set(options.eos_token_ids)
@@ -137,7 +137,7 @@ class Job:
         sizes, traits = self._sizes, self._traits
         self._cache_tokens = max(wanted, min(self._cache_tokens * 3 // 2, sizes.most_tokens))
         weight = self._model.get_input_embeddings().weight
-        pager = internals.Pager(traits.layers.cached, weight, sizes.page_size, self._cache_tokens, MAX_RUNNING)
+        pager = paging.Pager(traits.layers.cached, weight, sizes.page_size, self._cache_tokens, MAX_RUNNING)
         self._engine = Engine(self._model, traits, self._towers, pager, sizes.max_batch_tokens, self._text, self._seed)
         return self._engine
 

@@ -18,10 +18,12 @@ from transformers import PreTrainedModel
 from prelayer._checks import raise_if_out_of_memory
 from prelayer._text import shortened
 from prelayer._torch import forward_hooks
-from prelayer.integrations.transformers import internals, kernels
 from prelayer.integrations.transformers.generation import attention, masks
+from prelayer.integrations.transformers.generation import pager as paging
 from prelayer.integrations.transformers.generation.attention import Layers
-from prelayer.integrations.transformers.internals import CachedLayer
+from prelayer.integrations.transformers.generation.pager import CachedLayer
+from prelayer.ops import attention as kernels
+from prelayer.patching import internals
 
 NUM_TOKENS = 12
 _ENDLESS = 2**31 - 1
@@ -72,7 +74,7 @@ def unwrapped(model: Any) -> Any:
 
 def examine(model: Any) -> Traits:
     """Raises ValueError for a model that cannot be served exactly. The answer is kept until the model changes."""
-    internals.require_names(internals.ATTENTION_NAMES)
+    paging.require_names(paging.ATTENTION_NAMES)
     parts = [(type(m), *forward_hooks(m), "forward" in vars(m)) for m in model.get_decoder().modules()]
     stamp = (
         hash((*parts, *map(type, model.modules()))),

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prelayer.integrations.transformers.generation.pager import Pager
 from prelayer.integrations.transformers.generation.probe import NUM_TOKENS, RefusalError, Traits, probe_ids
 from prelayer.integrations.transformers.generation.runner import MAX_RUNNING, Runner, pages_single_tokens
-from prelayer.integrations.transformers.internals import Pager
 from prelayer.positions.layout import Layout
 
 _CHUNKS = (NUM_TOKENS // 2, NUM_TOKENS // 2 - 1, 1)  # with no past, with one, and as in decoding

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prelayer.integrations.transformers import internals, kernels
 from prelayer.integrations.transformers.generation.attention import StepAttention, attending
 from prelayer.integrations.transformers.generation.batch import Batch
+from prelayer.integrations.transformers.generation.pager import Chunk, Pager
 from prelayer.integrations.transformers.generation.probe import Traits
-from prelayer.integrations.transformers.internals import Chunk, Pager
+from prelayer.ops import attention as kernels
+from prelayer.patching import internals
 from prelayer.positions.layout import Layout
 from prelayer.state.input_state import InputState
 

@@ -7,10 +7,11 @@ from typing import Any
 import psutil
 import torch
 
-from prelayer.integrations.transformers import internals, kernels
+from prelayer.integrations.transformers.generation import pager as paging
 from prelayer.integrations.transformers.generation.probe import Traits
 from prelayer.integrations.transformers.generation.requests import Options
 from prelayer.integrations.transformers.generation.runner import MAX_RUNNING
+from prelayer.ops import attention as kernels
 
 # A cache is zeroed when it is made. On a CPU that takes time, and more running requests gain nothing.
 _USUAL_MOST = {"cpu": 2**15, "cuda": 2**20}
@@ -41,7 +42,7 @@ class Sizes:
         """For requests of these lengths, and for more like them, with room for them to be longer."""
         paged = [-(-length // self.page_size) * self.page_size for length in lengths]
         mean = sum(paged) / len(paged)
-        wanted = mean * min(len(paged) + 1.5 * num_unseen, 1.5 * MAX_RUNNING) / (1 - 2 * internals.SAFETY_MARGIN)
+        wanted = mean * min(len(paged) + 1.5 * num_unseen, 1.5 * MAX_RUNNING) / (1 - 2 * paging.SAFETY_MARGIN)
         return max(min(int(wanted), self._usual_most), *(n for n in lengths if n <= self.most_tokens), 1)
 
 

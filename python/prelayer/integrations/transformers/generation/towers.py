@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from prelayer._text import shortened
-from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation import masks, probe
 from prelayer.integrations.transformers.generation.media import Item, Media
 from prelayer.integrations.transformers.generation.probe import RefusalError, Traits
 from prelayer.integrations.transformers.generation.prompts import Prompt
 from prelayer.integrations.transformers.generation.setting import side_stream
+from prelayer.patching import internals
 
 _DEEPSTACK = "deepstack_visual_embeds"
 _SERVED = ("inputs_embeds", "position_ids", "attention_mask", "visual_pos_masks", _DEEPSTACK)

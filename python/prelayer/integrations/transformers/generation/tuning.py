@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prelayer.integrations.transformers import internals
 from prelayer.integrations.transformers.generation import fused
 from prelayer.integrations.transformers.generation.blocks import faster_forward
-from prelayer.integrations.transformers.patching import is_patched, patch, unpatch
-from prelayer.integrations.transformers.patching.classes import is_just, unpatched_class
-from prelayer.integrations.transformers.patching.stand_ins import wave
+from prelayer.patching import internals, is_patched, patch, unpatch
+from prelayer.patching.classes import is_just, unpatched_class
+from prelayer.patching.stand_ins import wave
 
 Forwards = Iterator[tuple[nn.Module, Callable[..., Any]]]
 

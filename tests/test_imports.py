@@ -45,6 +45,11 @@ def test_imports_point_one_way():
     assert [(module, other) for module in FILES for other in ours(module) if rank(other) > rank(module)] == []
 
 
+def test_only_the_command_line_imports_testing():
+    importers = (module for module in FILES if any(other.startswith("prelayer.testing") for other in ours(module)))
+    assert [module for module in importers if not module.startswith(("prelayer.cli", "prelayer.testing"))] == []
+
+
 def test_imports_form_no_cycle():
     order = list(graphlib.TopologicalSorter({module: ours(module) for module in FILES}).static_order())
     assert sorted(order) == sorted(FILES)

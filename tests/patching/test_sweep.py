@@ -24,7 +24,7 @@ from tiny_models import tiny_prompt
 
 pytestmark = pytest.mark.filterwarnings("error:.*(stays|own code)")  # a part that patch leaves alone
 
-DOCS = (Path(__file__).parents[3] / "docs/patch.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/patch.md").read_text()
 REFUSED = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| Refused: [^|]*\|(.*)$", DOCS, re.MULTILINE)))
 FAMILIES = [name for name in prelayer.known_families() if name in IMAGE_TEXT_TYPES]
 CHANGES = {

@@ -25,6 +25,7 @@ from prelayer.config import load_config, reader
 from prelayer.positions import build
 from prelayer.positions.rules import rule_of
 from prelayer.testing.cases import random_case
+from prelayer.testing.writers import kinds_of, synthetic
 from support import FIXTURES, P_DELTA, FixedModel, P, batch_of, read_cases, reference_positions
 
 CASES = read_cases("positions.jsonl")
@@ -97,8 +98,8 @@ def test_the_op_expands_random_batches_as_the_host_does(device, case, monkeypatc
     rng, config, fill_on_host = random.Random(case["name"]), config_of(case), build.fill_on_host
     model = rule_of(config, True)
     for _ in range(8):
-        rows, pad_left = random_case(rng, model, model.kinds, max_rows=4)
-        inputs = model.made_up(rows).inputs(pad_left)
+        rows, pad_left = random_case(rng, model, kinds_of(model), max_rows=4)
+        inputs = synthetic(model, rows).inputs(pad_left)
         monkeypatch.setattr(build, "fill_on_host", fill_on_host)
         expected = position_ids(config, index_row=True, **inputs)
         # A batch on a GPU must never come to the host's loop.

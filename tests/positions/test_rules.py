@@ -13,10 +13,11 @@ import torch
 import transformers
 from packaging.version import Version
 from prelayer import build_layout, known_families, position_ids
-from prelayer.positions.made_up import Part
 from prelayer.positions.rules import rule_of
 from prelayer.testing import assert_same_positions
 from prelayer.testing.cases import random_case
+from prelayer.testing.prompts import Part
+from prelayer.testing.writers import kinds_of, synthetic
 from support import read_cases
 
 EXAMPLES = int(os.environ.get("PRELAYER_EXAMPLES", 100)) // 3
@@ -85,8 +86,8 @@ def test_random_batches(model_type):
         fields, theirs = upstream(model_type, settings)
         model = rule_of(fields, True)
         for _ in range(EXAMPLES):
-            case = random_case(rng, model, model.kinds, max_rows=3)
-            inputs = model.made_up(case.rows).inputs(case.pad_left)
+            case = random_case(rng, model, kinds_of(model), max_rows=3)
+            inputs = synthetic(model, case.rows).inputs(case.pad_left)
             positions, deltas = position_ids(fields, **inputs)
             expected, expected_deltas = theirs.get_rope_index(**inputs)
             assert positions.dtype == expected.dtype
@@ -107,10 +108,10 @@ def test_after_text_and_truncated(model_type):
     fields, theirs = upstream(model_type, CONFIGS[model_type][-1])
     model = rule_of(fields, True)
     for _ in range(2 * EXAMPLES):
-        (parts,) = random_case(rng, model, model.kinds, max_rows=1).rows
+        (parts,) = random_case(rng, model, kinds_of(model), max_rows=1).rows
         count = rng.choice([1, 3, 250, 4000])
-        layout = build_layout(fields, **model.made_up([parts]).inputs()).after_text(count)
-        expected, delta = theirs.get_rope_index(**model.made_up([(Part("text", count), *parts)]).inputs())
+        layout = build_layout(fields, **synthetic(model, [parts]).inputs()).after_text(count)
+        expected, delta = theirs.get_rope_index(**synthetic(model, [(Part("text", count), *parts)]).inputs())
         assert torch.equal(layout.dense(), expected[:, 0]), parts
         assert layout.delta == delta.item()
         assert torch.equal(layout.truncated().dense(), expected[:, 0].long())

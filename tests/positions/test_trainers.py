@@ -8,9 +8,10 @@ import torch
 import transformers
 from prelayer import build_layout, position_ids
 from prelayer.integrations.transformers import patch
-from prelayer.positions.made_up import Part
 from prelayer.positions.rules import rule_of
 from prelayer.testing.cases import random_case
+from prelayer.testing.prompts import Part
+from prelayer.testing.writers import kinds_of, synthetic
 from support import P, read_cases
 from support.causal_models import tiny_causal
 from tiny_models import tiny_model, tiny_prompt
@@ -63,10 +64,10 @@ def test_every_family_passes_over_masked_and_cut_items(model_type):
     config, rng = CONFIGS[model_type], random.Random(0)
     model, compared = rule_of(config, False), 0
     for _ in range(12):
-        rows = random_case(rng, model, model.kinds, 3).rows
+        rows = random_case(rng, model, kinds_of(model), 3).rows
         kept = [(Part("text", 2), *row[: rng.randint(0, len(row))]) for row in rows]
-        short = model.made_up(kept).inputs()
-        full = model.made_up([(Part("text", 2), *row) for row in rows]).inputs()
+        short = synthetic(model, kept).inputs()
+        full = synthetic(model, [(Part("text", 2), *row) for row in rows]).inputs()
         expected, real = position_ids(config, **short), short["attention_mask"].bool()
         mask = torch.nn.functional.pad(real, (0, full["input_ids"].size(1) - real.size(1)))
         results = [position_ids(config, **full | {"attention_mask": mask})]

@@ -13,9 +13,10 @@ from prelayer.cli import config_argument
 from prelayer.cli.terminal import positive
 from prelayer.positions.build import build_layout
 from prelayer.positions.layout import Layout
-from prelayer.positions.made_up import Part
-from prelayer.positions.rules import rule_of, with_token_ids
+from prelayer.positions.rules import rule_of
 from prelayer.positions.rules.base import Rule
+from prelayer.testing.prompts import Part
+from prelayer.testing.writers import kinds_of, synthetic, with_token_ids
 
 _MEL_FRAMES_PER_SECOND = 100
 _MAX_TOKENS = 2**24
@@ -61,9 +62,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         parts = [_in_tokens(model, asked) for asked in args.parts]
         _checked_size(sum(part.size + math.prod(part.grid) for part in parts))
-        writer = model.made_up([parts])
+        writer = synthetic(model, [parts])
         layout, names = build_layout(fields, **writer.inputs()), list(model.axis_names)
-        kinds = [kind for _, kind in writer.rows[0]]
+        kinds = [kind for _, kind in writer.sequences[0]]
     kinds += ["generated"] * (layout.num_placed - len(kinds))
 
     model_type, spans = fields.get("model_type"), _spans(layout, kinds)
@@ -116,7 +117,7 @@ def _in_tokens(model: Rule, asked: Asked) -> Part:
     # An image to generate has a token for 2 x 2 of the patches of a source image.
     side = model.size("patch_size") * (2 if asked.kind == "target" else model.merge)
     height, width = (max(round(pixels / side), 1) for pixels in (asked.height, asked.width))
-    if asked.kind != "video" or "video" not in model.kinds:
+    if asked.kind != "video" or "video" not in kinds_of(model):
         return Part(asked.kind, grid=(1, height, width))
     name = "temporal_merge_size" if model.family.video == "pooled" else "temporal_patch_size"
     frames = 1 if model.get(name) is None else model.size(name)

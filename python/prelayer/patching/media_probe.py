@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from prelayer.patching import classes, media
 from prelayer.patching.internals import ADD_DEEPSTACK
 from prelayer.patching.stand_ins import agree, hollow, wave
-from prelayer.positions.made_up import Part
 from prelayer.positions.rules import rule_of
+from prelayer.positions.rules.base import Rule
 
 _WIDTH = 4
-_TEXT, _IMAGE = Part("text", 2), Part("image", grid=(1, 2, 3))
-_VIDEO = Part("video", grid=(4, 2, 1), seconds=0.75)  # it lasts longer than it is wide, and has a fractional interval
+_GRIDS = {"image": (1, 2, 3), "video": (4, 2, 1)}  # in tokens; the video lasts longer than it is wide
+_SECONDS = 0.75  # a fractional interval
 _COMPARED = ("inputs_embeds", "position_ids", "attention_mask", "visual_pos_masks", "deepstack_visual_embeds")
 
 
@@ -41,17 +41,43 @@ def check(core: Any) -> None:
     classes.move(ours, classes.subclass(type(ours), media.model_overrides))
     classes.move(ours.language_model, classes.subclass(_LanguageModel, media.language_model_overrides))
     rule: Any = rule_of(media.fields_of(core.config), True)
-    for part in (_IMAGE, _VIDEO):
-        inputs = rule.made_up([[_TEXT, part, _TEXT, part, _TEXT], [part, _TEXT]]).inputs(pad_left=True)
-        inputs[media.PIXELS[part.kind]] = torch.zeros(())
+    for kind, pixels in media.PIXELS.items():
+        inputs = _batch(rule, kind) | {pixels: torch.zeros(())}
         if not agree(_arguments(ours, inputs), _arguments(own, inputs)):
-            raise ValueError(f"its {type(core).__name__} places or merges a synthetic {part.kind} otherwise")
+            raise ValueError(f"its {type(core).__name__} places or merges a synthetic {kind} otherwise")
     if has_deepstack:
         decoder = hollow(core.language_model)
         methods = media.deepstack_overrides(type(decoder))[ADD_DEEPSTACK], getattr(type(decoder), ADD_DEEPSTACK)
         mask = torch.tensor([[False, True, True], [True, False, False]])
         if not agree(*(method(decoder, wave(2, 3, _WIDTH), mask, wave(3, _WIDTH, phase=1)) for method in methods)):
             raise ValueError(f"its {type(decoder).__name__} adds deepstack features otherwise")
+
+
+def _batch(rule: Rule, kind: str) -> dict[str, Tensor]:
+    """Two sequences, padded on the left, with three images or videos between the markers that a processor writes."""
+    (t, h, w), video = _GRIDS[kind], rule.family.video if kind == "video" else None
+    name = "image" if video == "image_frames" else kind
+    marker = "vision" if rule.token_id(f"{name}_start_token_id") is None else name
+    start, end, text = f"{marker}_start", f"{marker}_end", ["text"] * 2
+    if video == "frames":  # the text is a timestamp
+        item = ["text", start, *[name] * (h * w), end] * t
+    elif video == "image_frames":
+        item = ["video_start", *[start, *[name] * (h * w), end, "text"] * t, "video_end"]
+    else:
+        item = [start, *[name] * (t * h * w), end]
+    tokens = [text + item + text + item + text, ["pad"] * (len(item) + 4) + item + text]
+
+    ids = {token: rule.token_id(f"{token}_token_id") for token in (*_GRIDS, *item)}
+    text_id = min({*range(100, 101 + len(ids))} - {*ids.values()})
+    known = {token: value for token, value in ids.items() if value is not None}
+    inputs = {
+        "input_ids": [[known.get(token, text_id) for token in seq] for seq in tokens],
+        "attention_mask": [[int(token != "pad") for token in seq] for seq in tokens],
+        "mm_token_type_ids": [[(token == name) * (1 if kind == "image" else 2) for token in seq] for seq in tokens],
+        f"{kind}_grid_thw": [(t, h * rule.merge, w * rule.merge)] * 3,
+        **({"second_per_grid_ts": [_SECONDS] * 3} if video == "timed" else {}),
+    }
+    return {key: torch.tensor(values) for key, values in inputs.items()}
 
 
 def _stand_in(core: Any, has_deepstack: bool) -> Any:

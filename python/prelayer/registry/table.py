@@ -54,7 +54,7 @@ def _mark(model_types: str, **facts: Any) -> None:
     MODEL_INFO.update({name: MODEL_INFO.get(name, UNKNOWN)._replace(**facts) for name in model_types.split()})
 
 
-# Only made-up prompts need these, so the config classes lack them.
+# Only synthetic prompts need these, so the config classes lack them.
 _STILLS = {"defaults": {"temporal_patch_size": 1}}
 _MARKERS = {"vision_start_token_id": 151652, "vision_end_token_id": 151653, "audio_end_token_id": 151648}
 _OMNI = {"video": "timed", "defaults": _MARKERS}

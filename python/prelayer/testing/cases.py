@@ -4,8 +4,9 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from prelayer.positions.made_up import Part
 from prelayer.positions.rules.base import Rule
+from prelayer.testing.prompts import Part
+from prelayer.testing.writers import writer_class
 
 # Intervals that real frame rates give, some of them just under a whole position in float32.
 _SECONDS = (0.5, 1.0, 2.0, 0.75, 4.0, 0.7, 0.08, 2 / 3, 2 / 29.97, 1 / 3)
@@ -22,13 +23,14 @@ class Case(NamedTuple):
 
 def random_case(rng: random.Random, model: Rule, kinds: Sequence[str], max_rows: int, timed: bool = True) -> Case:
     """With `timed` false, every video has the default interval."""
+    writer = writer_class(model.family)
     sound = "audio" in kinds and rng.random() < 0.5  # one flag covers all the videos of a call
 
     def part(kind: str) -> Part:
         if kind in ("text", "audio"):
             return Part(kind, rng.randint(1, 9) if kind == "text" else rng.randint(3, 450))
         grid = rng.randint(1, 12) if kind == "video" else 1, rng.randint(1, 5), rng.randint(1, 5)
-        if model.has_slices and rng.random() < 0.5:
+        if writer.has_slices and rng.random() < 0.5:
             slices = rng.randint(1, 3), rng.randint(1, 3), rng.randint(1, 4), rng.randint(1, 4)
             return Part(kind, grid=(min(grid[0], 3), *grid[1:]), slices=slices)
         if kind != "video" or model.family.video != "timed" or not timed:
@@ -37,7 +39,7 @@ def random_case(rng: random.Random, model: Rule, kinds: Sequence[str], max_rows:
         return Part(kind, rng.randint(3, 900) if sound else 0, grid, seconds)
 
     def row() -> tuple[Part, ...]:
-        if not model.mixes_parts:  # an image or text, never both
+        if not writer.mixes_parts:  # an image or text, never both
             return (part(rng.choice(["text", *kinds])),)
         return tuple(part(rng.choice(["text", *kinds])) for _ in range(rng.randint(1, 5)))
 

@@ -15,10 +15,11 @@ import torch
 from prelayer._checks import show
 from prelayer.config.reader import read_config
 from prelayer.positions.inputs.processor import IMAGE_GRID_KEYS, SECONDS_NAMES, VIDEO_GRID_KEYS
-from prelayer.positions.made_up import Part
-from prelayer.positions.rules import rule_of, with_token_ids
+from prelayer.positions.rules import rule_of
 from prelayer.testing.cases import Case
+from prelayer.testing.prompts import Part
 from prelayer.testing.stand_ins import config_of, processor_of
+from prelayer.testing.writers import kinds_of, synthetic, with_token_ids
 
 DEFAULT_MODEL_TYPE = "qwen2_5_vl"
 _NEEDS = {
@@ -80,7 +81,7 @@ class Subject:
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         if not self._takes_all and "input_ids" not in named:
             raise TypeError(f"the function must take input_ids, but takes ({', '.join(named)})")
-        self.kinds = [kind for kind in model.kinds if self.takes(*_NEEDS[kind])]
+        self.kinds = [kind for kind in kinds_of(model) if self.takes(*_NEEDS[kind])]
         if not self.kinds:
             raise TypeError(f"the function takes no grid, such as image_grid_thw, but only ({', '.join(named)})")
         self.is_batched = True
@@ -112,10 +113,10 @@ class Subject:
 
     def calls(self, case: Case) -> list[dict[str, Any]]:
         """The inputs of each call that a case takes: one for the batch, or one for each of its padded rows."""
-        inputs = self.model.made_up(case.rows).inputs(case.pad_left)
+        inputs = synthetic(self.model, case.rows).inputs(case.pad_left)
         if self.is_batched:
             return [inputs]
-        return [self.model.made_up([row]).inputs(case.pad_left, inputs["input_ids"].size(1)) for row in case.rows]
+        return [synthetic(self.model, [row]).inputs(case.pad_left, inputs["input_ids"].size(1)) for row in case.rows]
 
     def takes(self, *names: str) -> bool:
         return self._takes_all or not self._named.isdisjoint(names)
@@ -123,7 +124,7 @@ class Subject:
     @property
     def untried(self) -> list[str]:
         """What the model has but the function takes no argument for, with the argument that it would need."""
-        needs = {kind: _NEEDS[kind] for kind in self.model.kinds} | {"padding": ("attention_mask",)}
+        needs = {kind: _NEEDS[kind] for kind in kinds_of(self.model)} | {"padding": ("attention_mask",)}
         if "video" in self.kinds and self.model.family.video == "timed":
             needs["intervals"] = SECONDS_NAMES
         return [f"{what} ({' or '.join(names)})" for what, names in needs.items() if not self.takes(*names)]

@@ -19,15 +19,8 @@ class MediaConfig:
     fields: Fields  # of the level that has the token ids
     merge = 0  # patches on a token's side; by default the config's spatial_merge_size
     grid_names = ("image_grid_thw", "video_grid_thw")  # the processor's, for images and videos
-    has_audio = has_targets = False
-    has_token_types = True  # its processor gives mm_token_type_ids
+    has_audio = False
     inner_markers = 0  # tokens around a grid that may have its token id
-
-    @property
-    def kinds(self) -> list[str]:
-        """The kinds of media that the model takes."""
-        takes = {"image": True, "video": self.family.video, "audio": self.has_audio, "target": self.has_targets}
-        return [kind for kind in takes if takes[kind]]
 
     def get(self, name: str) -> Any:
         section = SECTION_OF.get(name)

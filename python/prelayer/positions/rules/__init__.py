@@ -7,7 +7,7 @@ from prelayer._checks import show
 from prelayer.config.reader import read_config
 from prelayer.positions.rules.base import Rule
 from prelayer.registry import family
-from prelayer.registry.language import Fields, is_text_part, model_type_of
+from prelayer.registry.language import is_text_part, model_type_of
 from prelayer.registry.rope import Rope
 from prelayer.registry.table import known_families
 
@@ -55,11 +55,3 @@ def num_text_rows(config: Any) -> int:
         return 1
     rule = _FAMILIES.get(name := model_type_of(fields)) or _FAMILIES[name.removesuffix("_text")]
     return family.RULES[rule.rule][0] or len(Rope(fields).sections or [0])
-
-
-def with_token_ids(fields: Fields) -> Fields:
-    """A made-up prompt needs ids that some configs have no default for."""
-    if (known := _FAMILIES.get(str(fields.get("model_type")))) is None:
-        return fields
-    absent = [f"{name}_id" for name in RULES[known.rule].ids_without_default if fields.get(f"{name}_id") is None]
-    return {**fields, **{name: known.defaults.get(name, 1001 + i) for i, name in enumerate(absent)}}

@@ -1,13 +1,11 @@
 """What a position rule has to say. csrc/host/builder.h has the moves that its placer can make."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from prelayer._host import Builder
 from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Ranges, Scale
-from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.spans import Spans
 from prelayer.registry.family import Family
 from prelayer.registry.language import Fields, section_of
@@ -25,9 +23,6 @@ class Rule(MediaConfig):
     needs_tokens = True  # offsets and grids are not enough
     counts_tokens = True  # a grid has as many placeholders as tokens, so counts tell which grids have none
     delta: int | None = None  # None: text resumes after the largest value
-    # For made-up prompts.
-    mixes_parts, has_slices = True, False
-    ids_without_default: tuple[str, ...] = ()
 
     def __init__(self, model_type: str, family: Family, config: Fields, downsample_mode: Any = None) -> None:
         self.model_type, self.family, self.config, self.downsample_mode = model_type, family, config, downsample_mode
@@ -84,24 +79,3 @@ class Rule(MediaConfig):
                 f"{item.kind} {item.number} ({item.frames} x {item.height} x {item.width} tokens, {item.seconds} "
                 f"seconds a grid) or the text around it reaches too far: {error}"
             ) from None
-
-    def made_up(self, rows: Sequence[Sequence[Part]]) -> Writer:
-        """Prompts, as the model's processor would write them."""
-        writer = Writer(self)
-        for parts in rows:
-            kinds = [part.kind for part in parts] + ["audio" for part in parts if part.kind == "video" and part.size]
-            if kind := next((kind for kind in kinds if kind not in ("text", *self.kinds)), None):
-                raise ValueError(f"{self.model_type} takes no {kind}, only {', '.join(self.kinds)}")
-            writer.rows.append([])
-            self.write_row(writer, parts)
-        return writer
-
-    def write_row(self, writer: Writer, parts: Sequence[Part]) -> None:
-        for part in parts:
-            if part.kind == "text":
-                writer.put("", count=part.size)
-            else:
-                self.write(writer, part)
-
-    def write(self, writer: Writer, part: Part) -> None:
-        writer.put_grid(part, self.inner_markers)

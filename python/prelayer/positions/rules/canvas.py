@@ -9,16 +9,14 @@ from prelayer._checks import show
 from prelayer._host import Builder
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Scale
-from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.base import Rule
 
-_MARKERS = ("slice_start", "slice_end", "image_start", "image_end", "newline")
+MARKERS = ("slice_start", "slice_end", "image_start", "image_end", "newline")
 
 
 class Canvas(Rule):
-    shifts, has_slices, merge = False, True, 4
+    shifts, merge = False, 4
     grid_names = ("target_sizes", "target_sizes_videos")
-    ids_without_default = ("image_token", "video_token", *_MARKERS)
 
     def read_scale(self) -> Scale:
         mode = self.get("downsample_mode") if self.downsample_mode is None else self.downsample_mode
@@ -29,7 +27,7 @@ class Canvas(Rule):
 
     def find(self, source: Source, prompt: Prompt) -> list[Item]:
         crops = source.media_runs(prompt[2])
-        runs = source.id_runs(prompt[2], **{name: f"{name}_id" for name in _MARKERS}) if crops else []
+        runs = source.id_runs(prompt[2], **{name: f"{name}_id" for name in MARKERS}) if crops else []
         markers = {token: name for name, offset, length in runs for token in range(offset, offset + length)}
         items: list[Item] = []
         for kind, offset, length in crops:
@@ -93,21 +91,6 @@ class Canvas(Rule):
             add_tile(piece, *corner)
         add_markers(stop)
         builder.cursor = origin + max(height, width) + 1
-
-    def write(self, writer: Writer, part: Part) -> None:
-        def crop(marker: str, height: int, width: int) -> None:
-            writer.note(self.grid_names[part.kind == "video"], (height * self.merge, width * self.merge))
-            writer.put(f"{marker}_start")
-            writer.put(f"{part.kind}_token", part.kind, height * width)
-            writer.put(f"{marker}_end")
-
-        rows, columns, height, width = part.slices or (0, 0, 0, 0)
-        for _ in range(part.grid[0]):
-            crop("image", *part.grid[1:])
-            for row in range(rows):
-                writer.put("newline", count=row > 0)
-                for _ in range(columns):
-                    crop("slice", height, width)
 
 
 def _num_columns(slices: list[Item]) -> int:

@@ -2,14 +2,13 @@
 
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Ranges
-from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.grid import Grid
 
 
 class Page(Grid):
     axis_names = ("row", "column")
     grid_names = ("image_grid_hw", "video_grid_thw")
-    has_token_types = mixes_parts = counts_tokens = False
+    counts_tokens = False
     merge = 1
 
     def find(self, source: Source, prompt: Prompt) -> list[Item]:
@@ -37,12 +36,3 @@ class Page(Grid):
         """The token that ends a row is looked up."""
         rows = ((start, item.width) for item in items for start in range(item.offset, item.stop, item.width))
         return tuple((start, start + width - 1) for start, width in rows if width > 1)
-
-    def write(self, writer: Writer, part: Part) -> None:
-        _, h, w = part.grid
-        writer.note("image_grid_hw", (h, w))
-        writer.put("document_token")
-        writer.put("image_token")
-        for _ in range(h):
-            writer.put("image_token", "image", w)
-            writer.put("", "image")

@@ -8,13 +8,11 @@ A video with sound has two markers on each side, anything else has one.
 from prelayer._host import Builder
 from prelayer.positions.inputs.processor import Run, Source
 from prelayer.positions.items import Item, Prompt, Scale
-from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.base import Rule
-from prelayer.positions.spans import extents
 
 
 class Sound(Rule):
-    has_audio, has_token_types = True, False
+    has_audio = True
 
     def find(self, source: Source, prompt: Prompt) -> list[Item]:
         """Video and audio tokens that touch are one video with its sound."""
@@ -43,22 +41,6 @@ class Sound(Rule):
                 )
             items.append(video._replace(audio=audio.audio))
         return items
-
-    def write(self, writer: Writer, part: Part) -> None:
-        if not part.size:
-            return super().write(writer, part)
-        writer.note("audio_seqlens", part.size)
-        if part.kind == "audio":
-            return writer.wrap("audio", "audio", self.audio_tokens(part.size))
-        item = Item("video", 0, 0, *writer.note_grid(part), part.seconds, self.audio_tokens(part.size))
-        writer.has_sound = True
-        writer.put("vision_start_token")
-        writer.put("audio_start_token")
-        for start, stop, width in extents(self.lay_out(self.scale, item.length, [item]), 3, item.length):
-            kind = "video" if width else "audio"
-            writer.put(f"{kind}_token", kind, stop - start)
-        writer.put("audio_end_token")
-        writer.put("vision_end_token")
 
 
 def markers(builder: Builder, items: list[Item], i: int, num_tokens: int) -> tuple[int, int]:

@@ -1,20 +1,17 @@
 """GLM-Image's rule: source images lie between markers, and the grids that have no tokens are to be generated."""
 
-from collections.abc import Sequence
-
 from prelayer._checks import bounded
 from prelayer._host import Builder
 from prelayer.positions.inputs.arrays import entries
 from prelayer.positions.inputs.processor import Source
 from prelayer.positions.items import Item, Prompt, Ranges, Scale
-from prelayer.positions.made_up import Part, Writer
 from prelayer.positions.rules.base import Rule
 from prelayer.positions.rules.grid import Grid
 
 
 class Targets(Rule):
     delta = 0  # as transformers gives it
-    has_targets, has_token_types, counts_tokens = True, False, False
+    counts_tokens = False
     merge = 1
 
     def find_all(self, source: Source, prompts: list[Prompt]) -> list[list[Item]]:
@@ -41,14 +38,6 @@ class Targets(Rule):
     def placeholders(items: list[Item]) -> Ranges:
         """None: an image becomes ids of its own, which are looked up."""
         return ()
-
-    def write_row(self, writer: Writer, parts: Sequence[Part]) -> None:
-        super().write_row(writer, [part for part in parts if part.kind != "target"])
-        targets = [part for part in parts if part.kind == "target"]
-        for part in reversed(targets):
-            writer.note("image_grid_thw", part.grid)
-        writer.put("image_start_token", count=bool(targets))
-        writer.note("images_per_sample", sum(part.kind != "text" for part in parts))
 
 
 def _find_targets(source: Source, prompt: Prompt, count: int) -> list[Item]:

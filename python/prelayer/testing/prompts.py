@@ -1,11 +1,12 @@
-"""Writes out made-up prompts as a family's processor would, for `prelayer show` and `prelayer check`."""
+"""Writes out synthetic prompts as a family's processor would, for `prelayer show` and `prelayer check`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from prelayer.positions.inputs.config import MediaConfig
 from prelayer.positions.inputs.processor import TOKEN_KINDS
+from prelayer.positions.rules.base import Rule
 
 _TYPES = {kind: value for value, kind in TOKEN_KINDS.items()}
 
@@ -14,7 +15,7 @@ class Part(NamedTuple):
     """A piece of a prompt. Media bring their markers with them."""
 
     kind: str  # "text", "image", "video", "audio", or "target" for an image to generate
-    size: int = 0  # tokens of text, or mel frames of sound, which a video may have too
+    size: int = 0  # tokens of text, or mel frames of audio, which a video may have too
     grid: tuple[int, int, int] = (1, 1, 1)  # in tokens, newlines aside
     seconds: float = 1.0
     slices: tuple[int, int, int, int] | None = None  # rows, columns, and the height and width of each
@@ -31,35 +32,41 @@ class Part(NamedTuple):
 
 
 class Writer:
-    """Tokens of the rows of a batch, and the grids that go with them."""
+    """Tokens of the sequences of a batch, and the grids that go with them. writers.py has the rules that differ."""
 
-    def __init__(self, model: MediaConfig) -> None:
+    mixes_parts = True  # a prompt may have several
+    has_slices = has_targets = False
+    has_token_types = True  # the processor gives mm_token_type_ids
+    ids_without_default: tuple[str, ...] = ()
+
+    def __init__(self, model: Rule) -> None:
         self._model = model
         names = {name for name in (*model.fields, *model.family.defaults) if str(name).endswith(("_id", "_index"))}
         taken = [model.get(name) for name in names]
         self._text_id = next(token for token in range(100, 102 + len(taken)) if token not in taken)
         self._lists: dict[str, list[Any]] = {}
-        self.has_sound = False
-        self.rows: list[list[tuple[int, str]]] = []  # (id, kind) of each token
+        self._audio_in_video = False
+        self.sequences: list[list[tuple[int, str]]] = []  # (id, kind) of each token
 
     def inputs(self, pad_left: bool = False, length: int = 0) -> dict[str, Any]:
-        """Tensors, under the argument names of `get_rope_index`. Rows have at least `length` columns."""
-        length = max(length, *map(len, self.rows))
+        """Tensors, under the argument names of `get_rope_index`. Sequences have at least `length` columns."""
+        length = max(length, *map(len, self.sequences))
 
-        def padded(rows: list[list[int]], value: int) -> torch.Tensor:
-            pads = [[value] * (length - len(row)) for row in rows]
-            full = [pad + row if pad_left else row + pad for row, pad in zip(rows, pads, strict=True)]
+        def padded(sequences: list[list[int]], value: int) -> torch.Tensor:
+            pads = [[value] * (length - len(seq)) for seq in sequences]
+            full = [pad + seq if pad_left else seq + pad for seq, pad in zip(sequences, pads, strict=True)]
             return torch.tensor(full, dtype=torch.int64)
 
         inputs: dict[str, Any] = {
-            "input_ids": padded([[token for token, _ in row] for row in self.rows], self._text_id),
-            "attention_mask": padded([[1] * len(row) for row in self.rows], 0),
+            "input_ids": padded([[token for token, _ in seq] for seq in self.sequences], self._text_id),
+            "attention_mask": padded([[1] * len(seq) for seq in self.sequences], 0),
             **{name: torch.tensor(values) for name, values in self._lists.items()},
         }
         if self._model.has_audio:
-            inputs["use_audio_in_video"] = self.has_sound
-        if self._model.has_token_types:
-            inputs["mm_token_type_ids"] = padded([[_TYPES.get(kind, 0) for _, kind in row] for row in self.rows], 0)
+            inputs["use_audio_in_video"] = self._audio_in_video
+        if self.has_token_types:
+            types = [[_TYPES.get(kind, 0) for _, kind in seq] for seq in self.sequences]
+            inputs["mm_token_type_ids"] = padded(types, 0)
         return inputs
 
     def note_grid(self, part: Part) -> tuple[int, int, int]:
@@ -72,7 +79,15 @@ class Writer:
             self.note("second_per_grids" if model.has_audio else "second_per_grid_ts", float(part.seconds))
         return t, h, w + model.family.newline
 
-    def put_grid(self, part: Part, inner_markers: int) -> None:
+    def write_sequence(self, parts: Sequence[Part]) -> None:
+        self.sequences.append([])
+        for part in parts:
+            if part.kind == "text":
+                self.put("", count=part.size)
+            else:
+                self.write(part)
+
+    def write(self, part: Part) -> None:
         (t, h, w), video = self.note_grid(part), self._model.family.video if part.kind == "video" else None
         if video == "image_frames":
             self.put("video_start_token")
@@ -85,7 +100,7 @@ class Writer:
                 self.put("")  # a timestamp
                 self.wrap("video", "video", h * w)
         else:
-            self.wrap(part.kind, part.kind, t * h * w + inner_markers)
+            self.wrap(part.kind, part.kind, t * h * w + self._model.inner_markers)
 
     def wrap(self, name: str, kind: str, count: int) -> None:
         marker = name if self._model.token_id(f"{name}_start_token_id") is not None else "vision"
@@ -96,7 +111,7 @@ class Writer:
     def put(self, name: str, kind: str = "text", count: int = 1) -> None:
         """Tokens with the id that the config has under `name`, or else with that of text."""
         token = self._model.token_id(f"{name}_id")
-        self.rows[-1] += [(self._text_id if token is None else token, kind)] * count
+        self.sequences[-1] += [(self._text_id if token is None else token, kind)] * count
 
     def note(self, name: str, value: Any) -> None:
         self._lists.setdefault(name, []).append(value)

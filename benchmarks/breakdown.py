@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from prelayer.integrations.transformers.generation import towers
+from prelayer.engine.model import context
 
 from benchmarks import jobs
 from benchmarks.generate import ROUNDS, ours
@@ -34,7 +34,7 @@ def part_of(name: str, is_decoding: bool) -> str:
 def kernel_seconds(job: Call) -> Counter[str]:
     """With the tower on the steps' stream: a kernel that waits for room beside another would seem to take longer."""
     with (
-        mock.patch.object(towers, "side_stream", lambda device, is_urgent: torch.cuda.current_stream(device)),
+        mock.patch.object(context, "side_stream", return_value=torch.cuda.Stream()),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
     ):
         seconds_of(job)

@@ -1,6 +1,6 @@
 """Whole jobs: `generate` beside one padded `model.generate` and the hardware's floor, and the command over many files.
 
-PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "files" and "peft".
+PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "peft", "files" and "stream".
 """
 
 import dataclasses
@@ -21,8 +21,8 @@ import peft
 import torch
 from PIL import Image
 from prelayer import PromptAdapterRequest
+from prelayer.engine.model.context import without_cudnn_attention
 from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers.generation.setting import without_cudnn_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import jobs
@@ -31,7 +31,7 @@ from benchmarks.timing import Call, Figure, seconds_of
 from examples.tiny_folder import WORDS, save_tiny_llava
 
 ROUNDS, NUM_ADAPTERS = 3, 64
-PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files").split(",")
+PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files,stream").split(",")
 
 
 def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
@@ -128,7 +128,7 @@ def with_peft(model: Any, requests: list[Request], adapters: list[PromptAdapterR
 
 
 def measure_files(device: torch.device, folder: Path) -> Iterator[Figure]:
-    """`prelayer generate` on a tiny model, with another picture of 256 x 256 in each request."""
+    """`prelayer generate` on a tiny model, with another image of 256 x 256 in each request."""
     save_tiny_llava(folder / "model")
     lines = []
     for i in range(10_000):
@@ -144,9 +144,31 @@ def measure_files(device: torch.device, folder: Path) -> Iterator[Figure]:
         command = [sys.executable, "-c", program, "generate", f"--device={device}", *flags]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         seconds = float(re.search(rf"Done: {count} answered, 0 failed;.* in ([\d.]+) s", done.stderr)[1])
-        yield Figure(f"{count} picture files", "time", "prelayer", 1e3 * seconds / count, unit="ms/request")
+        yield Figure(f"{count} image files", "time", "prelayer", 1e3 * seconds / count, unit="ms/request")
         peak = int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1]) / 1e3
-        yield Figure(f"{count} picture files", "memory", "prelayer", peak, unit="MB")
+        yield Figure(f"{count} image files", "memory", "prelayer", peak, unit="MB")
+
+
+def measure_stream(folder: Path) -> Iterator[Figure]:
+    """The resident memory of a process in which `LLM.stream` reads an endless source, with an image in every tenth."""
+    save_tiny_llava(folder)
+    program = """
+import itertools, random, sys, psutil
+from PIL import Image
+from prelayer.engine import LLM
+
+def request(i):
+    content = [{"type": "text", "text": " ".join(f"w{random.randrange(90)}" for _ in range(30))}]
+    content += [] if i % 10 else [{"type": "image", "image": Image.frombytes("RGB", (8, 8), random.randbytes(192))}]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 1}
+
+for count, answer in zip(range(1, 100_001), LLM(sys.argv[1], device="cpu").stream(map(request, itertools.count()))):
+    if answer.error or count in (10_000, 100_000):
+        print(count, answer.error or psutil.Process().memory_info().rss)
+"""
+    done = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True, check=True)
+    for count, size in map(str.split, done.stdout.splitlines()):
+        yield Figure(f"a stream, after {count} requests", "memory", "prelayer", int(size) / 1e6, unit="MB")
 
 
 def run(device: torch.device) -> Iterator[Figure]:
@@ -159,5 +181,7 @@ def run(device: torch.device) -> Iterator[Figure]:
                 yield from race_text(device, Path(folder))
             if device.type == "cpu" and "files" in PARTS:
                 yield from measure_files(device, Path(folder))
+            if device.type == "cpu" and "stream" in PARTS:
+                yield from measure_stream(Path(folder) / "model")
         finally:
             del os.environ["TRITON_CACHE_DIR"]

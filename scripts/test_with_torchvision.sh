@@ -14,4 +14,4 @@ if ! "$python" -c "import torchvision" 2>/dev/null; then
   fi
   export PYTHONPATH="$copy${PYTHONPATH:+:$PYTHONPATH}"
 fi
-"$python" -m pytest -m torchvision tests/cli tests/patching/test_sweep.py
+"$python" -m pytest -m torchvision tests/cli tests/engine tests/patching/test_sweep.py

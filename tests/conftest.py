@@ -28,6 +28,14 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(scope="session")
+def tiny_llava(tmp_path_factory):
+    from tiny_folder import save_tiny_llava  # and with it transformers, which the core tests do without
+
+    save_tiny_llava(folder := tmp_path_factory.mktemp("llava"))
+    return folder
+
+
 @pytest.fixture
 def full_float32(monkeypatch):
     """By default, cuDNN rounds the inputs of a tower's convolution to TF32."""

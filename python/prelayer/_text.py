@@ -1,6 +1,7 @@
 """Makes text that others wrote fit for a message."""
 
 import re
+import sys
 
 # Control characters but tab and newline, and halves of surrogate pairs, which no stream can encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -22,7 +23,11 @@ def shortened(value: object, limit: int = 500) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{shortened(error.filename)}: {error.strerror}"
     return str(error)
+
+
+def note(text: str) -> None:
+    print(one_line(shortened(text, 2000)), file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 from prelayer import PromptAdapterRequest, load_soft_prompt
-from prelayer.cli.generate.reader import adapter_source
+from prelayer.engine.inputs.sources import find_adapter
 from safetensors.torch import load_file, save_file
 from support import ROOT, adapter_path
 from support.adapters import random_model, saved_adapter
@@ -226,12 +226,11 @@ def test_the_hub_is_asked_for_no_more_than_is_needed(hub, tmp_path):
 def test_adapters_in_a_requests_file(hub, tmp_path):
     (tmp_path / "job" / "local").mkdir(parents=True)
     saved_adapter(tmp_path / "job" / "local", 1, torch.ones(3, 8))
-    names = ["owner/cpt", "local/adapter-1", "./local/../local/adapter-1/", "local/cpt"]
-    remote, local, same, missing = (adapter_source(tmp_path / "job", name) for name in names)
-    counts = [PromptAdapterRequest.from_path(source, 1).prompt_adapter_num_virtual_tokens for source in (remote, local)]
-    assert (counts, same) == ([8, 3], local)
+    names = ["owner/cpt", "local/adapter-1", "./local/../local/adapter-1/"]
+    remote, local, same = (find_adapter(tmp_path / "job", name, None) for name in names)
+    assert ([request.prompt_adapter_num_virtual_tokens for request in (remote, local)], same) == ([8, 3], local)
     with pytest.raises(OSError, match="no such adapter folder"):
-        PromptAdapterRequest.from_path(missing, 1)
+        find_adapter(tmp_path / "job", "local/cpt", None)
 
 
 @pytest.mark.weights

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 from prelayer import load_config
+from prelayer._text import note
 from prelayer.cli import main
-from prelayer.cli.terminal import note, text_output
+from prelayer.cli.terminal import text_output
 from safetensors.torch import load_file, save_file
 
 EVIL, SHOWN = "\x1b]0;title\x07\x9b2J", "\\x1b]0;title\\x07\\x9b2J"

@@ -1,16 +1,9 @@
 """A later release of a library runs if the names that we rely on stand, and otherwise stops us with a message."""
 
-import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import transformers
 from prelayer.integrations.compatibility import Replaces, Uses, require
-from prelayer.integrations.serving import Request, generate
-from prelayer.integrations.transformers.generation import pager as paging
-from support.adapters import random_model
-from support.generation import alone, tokens_of
 
 ENGINE = """
 from .base import Base as Parent
@@ -77,18 +70,3 @@ def test_a_change_is_named(old, new, words, tmp_path):
 def test_an_earlier_series_is_refused(tmp_path):
     with pytest.raises(ImportError, match="this needs lib 1.2 or later, but this is 1.1.9"):
         check(tmp_path, "1.1.9")
-
-
-def test_generate_goes_by_the_names_of_a_later_transformers(monkeypatch, tmp_path):
-    model, request = random_model("cpu"), Request([3, 4, 5])
-    monkeypatch.setattr(paging.transformers, "__version__", "5.28.0")
-    assert tokens_of(generate(model, [request], max_new_tokens=6)) == [alone(model, request)]
-
-    installed, later = Path(transformers.__path__[0]), tmp_path / "transformers"
-    shutil.copytree(installed / "generation", later / "generation")
-    shutil.copy(installed / "configuration_utils.py", later)
-    file = later / "generation" / "continuous_batching" / "scheduler.py"
-    file.write_text(file.read_text().replace("starved_requests", "hungry_requests"))
-    monkeypatch.setattr(paging.transformers, "__path__", [str(later)])
-    with pytest.raises(ImportError, match="transformers 5.28.0: .*FIFOScheduler.starved_requests is gone. Install"):
-        generate(model, [request])

@@ -8,7 +8,7 @@ import kernels
 import pytest
 import torch
 import transformers
-from prelayer.cli.generate.model import load
+from prelayer.engine.model.loading import load
 from prelayer.integrations.serving import Request, generate
 from prelayer.integrations.transformers import patch, unpatch
 from support.causal_models import tiny_causal

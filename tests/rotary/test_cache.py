@@ -278,16 +278,20 @@ def test_caches_of_over_2_to_the_32_elements(name):
 
 @pytest.mark.one_way
 def test_transformers_reads_back_what_its_own_cache_would_hold(device):
-    from prelayer.integrations.transformers.generation.pager import CachedLayer, Pager
+    from transformers import ContinuousBatchingConfig, LlamaConfig
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
     case = Case(device)
-    pager = Pager([CachedLayer((2, 128), (2, 128), 0)] * 3, case.k, 4, 64, 2)
-    pager.add(0, list(range(9)))
-    (chunk,) = pager.schedule(9)
-    rows = torch.tensor(pager.rows_written(0, chunk), device=device)
-    k_cache, v_cache = pager._of_layer[1]._kv_token_views[1]
+    stored = {layer: [((1, 2, 1, 128), case.k.dtype, device)] * 2 for layer in range(3)}
+    sizes = ContinuousBatchingConfig(page_size=4, num_blocks=16, max_batch_tokens=1, max_blocks_per_request=0)
+    cache = PagedAttentionCache(LlamaConfig(num_hidden_layers=3), sizes, device, stored, case.k.dtype)
+    allocator = cache.layer_to_allocator[1]
+    rows = (
+        torch.arange(9, device=device) % 4 + (torch.arange(9, device=device) // 4 + 2) * allocator.block_physical_stride
+    )
+    k_cache, v_cache = allocator._kv_token_views[1]
     case.rope.rotate_and_cache_(**case.arguments() | {"k_cache": k_cache, "v_cache": v_cache, "slots": rows})
-    k, v = pager.exchange(1, case.k[:0], case.v[:0], rows[:0], rows)
+    k, v = allocator.update(case.k[:0], case.v[:0], 1, rows, rows[:0])
     assert_same_bits(k, case.k)
     assert_same_bits(v, case.v)
 

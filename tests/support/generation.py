@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import torch
+from prelayer.engine.inputs import prefetch
 from prelayer.integrations.serving import Request
-from prelayer.integrations.transformers.generation import job
 from transformers import GenerationConfig
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -43,8 +43,8 @@ def tokens_of(results):
 
 def wait_for_full_steps(monkeypatch):
     """What a step holds then depends on the requests alone, and not on how busy the machine is."""
-    for name in ("_WAIT_IF_IDLE", "_WAIT_IF_RUNNING"):
-        monkeypatch.setattr(job, name, 600)
+    for name in ("TURN", "PAUSE"):
+        monkeypatch.setattr(prefetch, name, 600)
 
 
 def assert_passes_interpreted(test):

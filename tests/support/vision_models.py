@@ -1,5 +1,7 @@
 """Tiny random vision-language models, with and without position axes, and requests for them."""
 
+import dataclasses
+
 import torch
 import transformers
 from tiny_models import HIDDEN, IMAGE, VOCABULARY, tiny_model, tiny_prompt
@@ -69,3 +71,11 @@ def vision_request(model, *parts, **more):
         pixels = torch.randn(num_tiles, 3, TILE, TILE)
         inputs["pixel_values"] = pixels[None] if model.config.model_type in ("smolvlm", "idefics3") else pixels
     return request_of(inputs, **more)
+
+
+def asking(request, *ids):
+    """Another question behind the same images."""
+    media = dict(request.media or {})
+    if "mm_token_type_ids" in media:
+        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (0, len(ids)))
+    return dataclasses.replace(request, token_ids=[*request.token_ids, *ids], media=media or None)

@@ -4,10 +4,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from prelayer._text import describe
+from prelayer._text import describe, note
 from prelayer._version import __version__
 from prelayer.cli import check, generate, info, inspect, serve, show
-from prelayer.cli.terminal import Parser, note, text_output
+from prelayer.cli.terminal import Parser, text_output
 from prelayer.ops import backend
 
 

@@ -1,4 +1,4 @@
-"""Print the position spans of a made-up prompt, and plot them."""
+"""Print the position spans of a synthetic prompt, and plot them."""
 
 import argparse
 import itertools

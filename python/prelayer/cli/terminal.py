@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from prelayer._checks import INT32_MAX, show
-from prelayer._text import one_line, printable, shortened
+from prelayer._text import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,10 +38,6 @@ def text_output() -> Iterator[None]:
             yield
     finally:
         logging.setLogRecordFactory(earlier)
-
-
-def note(text: str) -> None:
-    print(one_line(shortened(text, 2000)), file=sys.stderr, flush=True)
 
 
 def positive(text: str) -> int:

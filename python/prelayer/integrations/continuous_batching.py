@@ -1,5 +1,5 @@
 """Feeds an engine loop of your own, on transformers' continuous batching, from an InputState."""
 
-from prelayer.integrations.transformers.generation.hook import InputHook, NoFreeSlotError
+from prelayer.integrations.transformers.hook import InputHook, NoFreeSlotError
 
 __all__ = ["InputHook", "NoFreeSlotError"]

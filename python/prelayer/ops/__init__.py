@@ -1,5 +1,5 @@
 """Importing this package registers `torch.ops.prelayer`."""
 
-from prelayer.ops import backend, merge, rotary, step
+from prelayer.ops import backend, fused, merge, paged, rotary, step
 
-__all__ = ["backend", "merge", "rotary", "step"]
+__all__ = ["backend", "fused", "merge", "paged", "rotary", "step"]

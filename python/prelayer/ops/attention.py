@@ -1,8 +1,5 @@
-"""Attention over sequences that lie end to end, on other libraries' kernels. Tensors are [tokens, heads, width]."""
+"""Attention over sequences that lie end to end, on torch's kernels. Tensors are [tokens, heads, width]."""
 
-import functools
-import importlib
-import importlib.util
 import itertools
 from typing import Any
 
@@ -12,8 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from prelayer._torch import flash_attention
 
-FLASH_ATTN_PAGE = 256  # its paged kernel takes multiples of this
-MAX_PAGED_WIDTH = 256  # of a head, in our own
 _MAX_SCORES = 2**22  # of one head, at a time
 
 
@@ -30,44 +25,29 @@ def fits_flash(width: int) -> bool:
     return width % 8 == 0 and width <= 256
 
 
-@functools.cache
-def flash_attn() -> Any:
-    """The flash-attn package, or None. One that is installed and broken raises."""
-    if importlib.util.find_spec("flash_attn") is None:
-        return None
-    package = importlib.import_module("flash_attn")
-    return package if hasattr(package, "flash_attn_varlen_func") else None  # flash-attn-4 shares the folder's name
-
-
 def flash(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
+    cu_seqlens: tuple[Tensor, Tensor],
+    max_seqlens: tuple[int, int],
     *,
     scale: float | None,
     causal: bool,
     window: int = 0,
 ) -> Tensor:
-    """`starts`, int32, and `longest` are of the queries and of the keys. A sequence's queries are its last tokens."""
-    left, right = (window - 1, 0) if window else (-1, -1)
-    if package := flash_attn():
-        out: Tensor = package.flash_attn_varlen_func(
-            q, k, v, *starts, *longest, softmax_scale=scale, causal=causal, window_size=(left, right)
-        )
-    else:
-        sides = {"window_size_left": left, "window_size_right": right} if window else {}
-        out = flash_attention(q, k, v, *starts, *longest, 0.0, causal, False, scale=scale, **sides)[0]
+    """Each pair is of the queries and of the keys. A sequence's queries are its last tokens."""
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    out: Tensor = flash_attention(q, k, v, *cu_seqlens, *max_seqlens, 0.0, causal, False, scale=scale, **sides)[0]
     return out
 
 
 def two_way(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, lengths: list[int], scale: float | None, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: list[int], scale: float | None, dropout: float
 ) -> Tensor:
     """Each token sees all of its sequence. Without flash attention, neighbours of one length share a call."""
     if runs_flash(q) and fits_flash(q.size(2)) and q.dtype == k.dtype == v.dtype and not dropout:
-        return flash(q, k, v, (starts, starts), (max(lengths),) * 2, scale=scale, causal=False)
+        return flash(q, k, v, (cu_seqlens,) * 2, (max(lengths),) * 2, scale=scale, causal=False)
     runs = [(len(list(same)), length) for length, same in itertools.groupby(filter(None, lengths))]
     sizes, parts = [count * length for count, length in runs], []
     for run, *inputs in zip(runs, *(t.split(sizes) for t in (q, k, v)), strict=True):

@@ -3,18 +3,11 @@ import json
 import pytest
 from prelayer.cli import main
 from support.generation import wait_for_full_steps
-from tiny_folder import save_tiny_llava
 
 
 @pytest.fixture(autouse=True)
 def _full_steps(monkeypatch):
     wait_for_full_steps(monkeypatch)
-
-
-@pytest.fixture(scope="session")
-def tiny_llava(tmp_path_factory):
-    save_tiny_llava(folder := tmp_path_factory.mktemp("llava"))
-    return folder
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sys
 import pytest
 from prelayer.cli import main
 
-COMMAND = "prelayer.cli.generate.command"
+COMMAND = "prelayer.batch.job"
 LAZY = "raise ModuleNotFoundError('Could not import module') from "  # as transformers does
 
 
@@ -18,8 +18,8 @@ LAZY = "raise ModuleNotFoundError('Could not import module') from "  # as transf
     ],
 )
 def test_a_failed_import_names_its_cause(source, message, tmp_path, monkeypatch, capsys):
-    (tmp_path / "command.py").write_text(source)
-    monkeypatch.setattr("prelayer.cli.generate.__path__", [str(tmp_path)])
+    (tmp_path / "job.py").write_text(source)
+    monkeypatch.setattr("prelayer.batch.__path__", [str(tmp_path)])
     monkeypatch.delitem(sys.modules, COMMAND, raising=False)
     assert main(["generate"]) == 1
     assert capsys.readouterr().err == f"prelayer: error: {message}\n"

@@ -8,10 +8,11 @@ import threading
 
 import pytest
 import torch
+from prelayer.batch.answers import label_of
+from prelayer.batch.requests_file import Line, RequestsFile
 from prelayer.cli import main
-from prelayer.cli.generate import command
-from prelayer.cli.generate.fields import Heading, read_fields
-from prelayer.cli.generate.requests_file import RequestsFile
+from prelayer.engine.model import loading
+from prelayer.engine.openai import parse_request
 from safetensors.torch import save_file
 from support import FIXTURES
 from support.adapters import saved_adapter
@@ -34,7 +35,7 @@ def words(tokens):
 
 def lines_of(path):
     with RequestsFile(path) as file:
-        return [(line.number, read_fields(line.text, Heading(0))) for line in file]
+        return [(line.number, parse_request(line.fields()).model_dump(exclude_defaults=True)) for line in file]
 
 
 def test_ids_lengths_and_stops(serve, plain_tokens):
@@ -52,7 +53,11 @@ def test_ids_lengths_and_stops(serve, plain_tokens):
     assert [(a["id"], a["token_ids"]) for a in answers[1:3]] == [(7, plain_tokens[:2]), (None, plain_tokens)]
     assert (answers[3]["text"], answers[3]["finish_reason"]) == (words(plain_tokens[:2]) + " w", "stop")
     assert answers[3]["token_ids"] == plain_tokens[:4]
-    assert answers[4] == {"line": 5, "id": "bad", "error": "requests.jsonl, line 5: prompt must be a string, got 5"}
+    assert answers[4] == {
+        "line": 5,
+        "id": "bad",
+        "error": "requests.jsonl, line 5: prompt must be a valid string, got 5",
+    }
     assert status == 1
     assert err.splitlines()[-1].startswith("Done: 4 answered, 1 failed; 12 prompt tokens and 24 new in ")
     assert err.endswith(" new tokens/s\n")
@@ -122,28 +127,28 @@ def test_an_undecodable_line_fails_alone(serve, tmp_path, plain_tokens):
         ("{}", "exactly one of"),
         ('{"prompt": "a", "prompt_embeds": "b"}', "got prompt and prompt_embeds"),
         ('{"prompt": "a", "adaptor": "b"}', "unknown field 'adaptor'"),
-        ('{"prompt": "a", "adapter": ""}', "leave it out"),
-        ('{"prompt_embeds": ""}', "prompt_embeds must name a file, got ''"),
+        ('{"prompt": "a", "adapter": ""}', "adapter must name a file, or be left out"),
+        ('{"prompt_embeds": ""}', "prompt_embeds must name a file, or be left out, got ''"),
         ('{"prompt": "a", "task_id": 1}', "task_id is 1"),
-        ('{"prompt": "a", "max_tokens": 0}', "max_tokens must be from 1"),
+        ('{"prompt": "a", "max_tokens": 0}', "max_tokens must be greater than or equal to 1, got 0"),
         ('{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "give one length"),
-        ('{"prompt": "a", "temperature": "0.5"}', "temperature must be a number, got '0.5'"),
+        ('{"prompt": "a", "temperature": "0.5"}', "temperature must be a valid number, got '0.5'"),
         ('{"prompt": "a", "stop": [""]}', "stop must be up to 64 strings"),
-        ('{"prompt_token_ids": [1, "2"]}', r"prompt_token_ids\[1\] must be an integer, got '2'"),
-        ('{"prompt_token_ids": [1.5]}', r"prompt_token_ids\[0\] must be an integer, got 1.5"),
+        ('{"prompt_token_ids": [1, "2"]}', r"prompt_token_ids\[1\] must be a valid integer, got '2'"),
+        ('{"prompt_token_ids": [1.5]}', r"prompt_token_ids\[0\] must be a valid integer, got 1.5"),
         ('{"messages": ["hi"]}', r"messages\[0\]"),
-        ('{"messages": [{"role": "User ", "content": "a"}]}', "role 'User '; write 'user'"),
+        ('{"messages": [{"role": "User ", "content": "a"}]}', "role is 'User '; write 'user'"),
         (json.dumps(asking({"type": "input_audio"})), r"content\[0\] must be an object whose type is one of"),
         (json.dumps(asking({"type": "image"})), "must have image or url or path"),
         (json.dumps(asking({"type": "video", "video": "a", "fps": 1})), "and no more"),
-        (json.dumps(asking({"type": "video", "video": ["a"]})), "must be a URL or a path"),
-        ('{"custom_id": "a", "body": {}}', "has exactly custom_id, method, url, body"),
+        (json.dumps(asking({"type": "video", "video": ["a"]})), "must have a URL or a path"),
+        ('{"custom_id": "a", "body": {}}', "method is missing"),
     ],
     ids=lambda text: text[-30:],
 )
 def test_malformed_lines(line, expected):
-    with pytest.raises((TypeError, ValueError), match=expected):
-        read_fields(line, Heading(1))
+    with pytest.raises(ValueError, match=expected):
+        parse_request(Line(1, line).fields())
 
 
 def test_spoilt_lines_get_a_short_message():
@@ -156,10 +161,10 @@ def test_spoilt_lines_get_a_short_message():
 
     def attempt(rng):
         text = spoilt_json(rng, rng.choice(samples), keys=["adapter", "prompt", "type", "url", "content"])
-        read_fields(text.decode(errors="surrogateescape"), heading := Heading(1))
-        assert len(heading.label) < MAX_MESSAGE
+        request = parse_request(Line(1, text.decode(errors="surrogateescape")).fields())
+        assert len(label_of(request)) < MAX_MESSAGE
 
-    fuzz(attempt, 1500, (TypeError, ValueError))
+    fuzz(attempt, 1500, (ValueError,))
 
 
 @pytest.mark.parametrize("value", [{"prompt": "a"}, [{"prompt": "a"}]])
@@ -181,7 +186,7 @@ def test_limits_of_the_file(tmp_path):
         _, long, short = file
     assert short == (3, '{"prompt": "b"}')
     with pytest.raises(ValueError, match="over the limit of 134217728"):
-        read_fields(long.text, Heading(2))
+        long.fields()
     os.truncate(path, 2**30 + 1)
     with pytest.raises(ValueError, match="larger than the limit of 1024 MiB"):
         RequestsFile(path)
@@ -224,7 +229,7 @@ def test_a_huge_embeddings_file_is_refused_by_its_header(serve, tmp_path):
     [
         (["--requests", "nowhere.jsonl"], "nowhere.jsonl: No such file"),
         (["--device", "gpu"], "device must name a CPU or CUDA device, got 'gpu'"),
-        (["--model", str(FIXTURES)], "--model"),
+        (["--model", str(FIXTURES)], f"model {FIXTURES} cannot be loaded"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(capsys, flags, expected):
@@ -250,8 +255,8 @@ def test_a_template_gets_content_in_the_form_that_it_reads(serve, tmp_path, tiny
 
 
 def test_a_file_that_changes_under_the_job_stops_it(serve, tmp_path, monkeypatch):
-    load = command.load
-    monkeypatch.setattr(command, "load", lambda *a: ((tmp_path / "requests.jsonl").write_text("{}"), load(*a))[1])
+    load = loading.load
+    monkeypatch.setattr(loading, "load", lambda *a: ((tmp_path / "requests.jsonl").write_text("{}"), load(*a))[1])
     status, answers, err = serve([PLAIN] * 3)
     assert (status, answers) == (1, [])
     assert "requests.jsonl changed while the job was reading it" in err

@@ -9,8 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from prelayer.cli.generate import outputs
-from prelayer.integrations.transformers.generation import job
+from prelayer import InputState
+from prelayer.batch import outputs
 
 LINES = [{"id": i, "prompt": f"w{i}", "max_tokens": count} for i, count in enumerate([2, 30, 3, 40])]
 LINES.append({"custom_id": "4", "method": "POST", "url": "/v1/completions", "body": {"prompt": "w4", "max_tokens": 4}})
@@ -35,8 +35,10 @@ def at_step(monkeypatch):
     """Calls a function before the job's tenth step."""
 
     def install(function):
-        counter, step = iter(range(1, 10**6)), job.Job._step
-        monkeypatch.setattr(job.Job, "_step", lambda *a: (next(counter) == 10 and function(), step(*a)))
+        counter, step = iter(range(-2, 10**6)), InputState.prepare  # the warm-up has three
+        monkeypatch.setattr(
+            InputState, "prepare", lambda *a, **k: (next(counter) == 10 and function(), step(*a, **k))[1]
+        )
 
     return install
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from prelayer.cli.generate import decoding
+from prelayer.engine.inputs import decoding
 from support.chats import asking, own_answer
 from support.vision_models import vision_model
 from tiny_folder import word_tokenizer
@@ -36,7 +36,8 @@ def mp4(**options):
 
 
 def decoded(data, indices=None):
-    return decoding.Decoder().video(io.BytesIO(data), indices and (lambda metadata: indices))
+    decoding.start_request()
+    return decoding.video(io.BytesIO(data), indices and (lambda metadata: indices))
 
 
 def test_the_frames_that_the_processor_asks_for():
@@ -99,17 +100,17 @@ def save_tiny_qwen(model_type, folder):
 @pytest.mark.torchvision
 @pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="Qwen's processors need torchvision")
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
-def test_videos_and_pictures_through_qwen_s_own_processor(serve, tmp_path, model_type):
+def test_videos_and_images_through_qwen_s_own_processor(serve, tmp_path, model_type):
     model, processor = save_tiny_qwen(model_type, tmp_path / "model")
     (tmp_path / "a.mkv").write_bytes(encoded())
     (tmp_path / "cut.mkv").write_bytes(encoded()[:20000])
     Image.fromarray(FRAMES[0]).save(tmp_path / "a.png")
-    video, picture = (
+    video, image = (
         {"type": "video", "video": torch.from_numpy(FRAMES)},
         {"type": "image", "image": Image.fromarray(FRAMES[0])},
     )
     named = {"type": "video_url", "video_url": {"url": "a.mkv"}}
-    cases = [([video], [named], {}), ([video], [named], {"fps": 1}), ([picture, video], ["a.png", named], {"fps": 3})]
+    cases = [([video], [named], {}), ([video], [named], {"fps": 1}), ([image, video], ["a.png", named], {"fps": 3})]
     expected = [
         own_answer(
             model,

@@ -1,0 +1,1 @@
+"""The paged KV cache: what each layer keeps, who holds each block, and how many blocks there are."""

@@ -1,0 +1,133 @@
+"""Reads requests and prepares them in threads, a few steps ahead of the engine and no further."""
+
+import contextvars
+import dataclasses
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from prelayer._text import describe
+from prelayer.engine.cache.sizing import MAX_RUNNING
+from prelayer.engine.sequence import Answer, Sequence
+
+Prepare = Callable[[], Sequence] | None
+Task = tuple[Answer, Prepare]  # the answer to fill in, and what prepares its request unless that has an error already
+
+# Waiting a little keeps steps full, and alike from run to run. In seconds:
+TURN = 0.5  # for which a request that is being prepared keeps its turn
+PAUSE = 0.02  # that a running engine waits for it, and any engine for the source's next request
+
+
+@dataclasses.dataclass(eq=False)
+class _Entry:
+    turn_ends: float
+    outcome: Sequence | Answer | None = None  # an Answer has an error
+
+
+class Prefetcher:
+    """The source is read in a thread of its own, so one that blocks holds up no answer.
+
+    Reading pauses while `max_tokens` tokens wait to be taken. `failure` is what the source raised, if anything.
+    """
+
+    def __init__(self, tasks: Iterable[Task], max_tokens: int, num_threads: int) -> None:
+        self._max_tokens, self._num_threads = max_tokens, num_threads
+        self._entries: list[_Entry] = []
+        self._unstarted: queue.SimpleQueue[tuple[_Entry, Task] | None] = queue.SimpleQueue()
+        self._num_tokens = self._num_unprepared = 0
+        self._source_due, self._is_exhausted, self._is_closed = math.inf, False, False
+        self.failure: BaseException | None = None
+        self._changed = threading.Condition()
+        # Daemons, so that one which waits for a source or a server cannot keep an interrupted program alive.
+        self._threads = [
+            threading.Thread(target=contextvars.copy_context().run, args=job, name="prelayer-prefetch", daemon=True)
+            for job in [(self._read, tasks), *[(self._work,)] * num_threads]
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def is_done(self) -> bool:
+        return self._is_exhausted and not self._entries
+
+    def take(self, max_tokens: int, is_idle: bool) -> list[Sequence | Answer]:
+        """Prompts of about `max_tokens`, and errors. If the engine `is_idle`, it waits for at least one."""
+        taken: list[Sequence | Answer] = []
+        until, num_tokens = time.monotonic() + (TURN if is_idle else PAUSE), 0
+        with self._changed:
+            while num_tokens < max_tokens and len(taken) < MAX_RUNNING and not self.is_done:
+                now = time.monotonic()
+                entry = next((e for e in self._entries if e.outcome or now < min(e.turn_ends, until)), None)
+                if entry and entry.outcome:
+                    self._entries.remove(entry)
+                    taken.append(entry.outcome)
+                    num_tokens += _size(entry)
+                    self._num_tokens -= _size(entry)
+                    self._changed.notify_all()
+                elif entry or (self._has_room() and now < min(self._source_due, until)) or (is_idle and not taken):
+                    self._changed.wait(PAUSE)
+                else:
+                    break
+        return taken
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_exhausted = self._is_closed = True
+            self._entries.clear()
+            self._changed.notify_all()
+        for _ in range(self._num_threads):
+            self._unstarted.put(None)
+        deadline = time.monotonic() + 0.5
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _has_room(self) -> bool:
+        is_busy = self._num_unprepared >= 2 * self._num_threads
+        return not (
+            self._is_exhausted or is_busy or self._num_tokens >= self._max_tokens or len(self._entries) >= MAX_RUNNING
+        )
+
+    def _read(self, tasks: Iterable[Task]) -> None:
+        self._source_due = time.monotonic() + PAUSE
+        try:
+            for task in tasks:
+                with self._changed:
+                    self._entries.append(entry := _Entry(time.monotonic() + TURN))
+                    self._unstarted.put((entry, task))
+                    self._num_unprepared, self._source_due = self._num_unprepared + 1, math.inf
+                    del entry, task
+                    self._changed.wait_for(lambda: self._is_closed or self._has_room())
+                    self._source_due = time.monotonic() + PAUSE
+                if self._is_closed:
+                    break
+        except BaseException as error:  # no one request's fault
+            self.failure = error
+        with self._changed:
+            self._is_exhausted = True
+            self._changed.notify_all()
+
+    @torch.no_grad()
+    def _work(self) -> None:
+        while (started := self._unstarted.get()) and not self._is_closed:
+            self._prepare(started[0], *started[1])
+            del started
+
+    def _prepare(self, entry: _Entry, answer: Answer, prepare: Prepare) -> None:
+        outcome: Sequence | Answer = answer
+        try:
+            outcome = prepare() if prepare else answer
+        except BaseException as error:  # files, decoders and chat templates raise all kinds, and each is this request's
+            answer.error = describe(error) or type(error).__name__
+        with self._changed:
+            entry.outcome = outcome
+            self._num_tokens += _size(entry)
+            self._num_unprepared -= 1
+            self._changed.notify_all()
+
+
+def _size(entry: _Entry) -> int:
+    return entry.outcome.prompt_len if isinstance(entry.outcome, Sequence) else 0

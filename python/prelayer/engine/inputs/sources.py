@@ -1,0 +1,89 @@
+"""Opens what a request names: a path, a file:, data: or http(s): URL, or an adapter."""
+
+import dataclasses
+import functools
+import io
+import os
+import re
+import signal
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import IO, NoReturn
+
+import httpx2
+
+from prelayer._checks import show
+from prelayer._files import check_size
+from prelayer._version import __version__
+from prelayer.adapters import folders
+from prelayer.adapters.schema import PromptAdapterRequest
+from prelayer.config.hub import is_hub_id
+
+MAX_FETCH_BYTES, MAX_FETCH_SECONDS = 2**28, 60.0
+
+
+def local_path(folder: Path, name: str) -> Path:
+    """A ~ is the home folder, unless a file of that very name lies in `folder`."""
+    return folder / (name if os.path.lexists(folder / name) else os.path.expanduser(name))
+
+
+def open_source(url: str, folder: Path, max_bytes: int, allows_remote: bool) -> IO[bytes]:
+    scheme = found[1].lower() if (found := re.match(r"(?i)(data|file|[a-z][a-z0-9+]*(?=://)):", url)) else ""
+    if scheme in ("http", "https"):
+        if not allows_remote:
+            raise ValueError("it is remote, which needs --allow-remote-media (in Python, allow_remote_media=True)")
+        return io.BytesIO(_fetch(url))
+    if scheme == "data":
+        with urllib.request.DataHandler().data_open(urllib.request.Request(url)) as response:
+            return io.BytesIO(response.read())
+    if scheme == "file":
+        parts = urllib.parse.urlsplit(url)
+        if parts.netloc not in ("", "localhost"):
+            raise ValueError(f"it names the host {show(parts.netloc)}; an absolute path begins with file:///")
+        url = urllib.parse.unquote(parts.path)
+    elif scheme:
+        raise ValueError(f"its scheme is {scheme}, and only file, data, http and https are read")
+    path = local_path(folder, url)
+    check_size(path.stat().st_size, max_bytes, "it")
+    if not path.is_file():  # a pipe could keep a worker waiting for ever
+        raise ValueError("it is a folder, a pipe or a device, not a file")
+    return path.open("rb")
+
+
+def find_adapter(folder: Path, name: str, task_id: int | None) -> PromptAdapterRequest:
+    """`name` is a hub id, unless it could be a path from `folder`. An adapter that is saved again gets another id."""
+    source: str | Path = name
+    if not is_hub_id(name) or os.path.lexists(folder / name.partition("/")[0]):
+        source = Path(os.path.realpath(local_path(folder, name)))
+    request = PromptAdapterRequest.from_path(source, 1, task_id)
+    status = folders.find_adapter(source).weights().stat()
+    identity = source, task_id, status.st_ino, status.st_size, status.st_ctime_ns
+    return dataclasses.replace(request, prompt_adapter_id=hash(identity) % 2**62 + 1)
+
+
+def _fetch(url: str) -> bytes:
+    """In a worker's main thread. The client's own time limits hold for each read, so a timer bounds the whole."""
+
+    def give_up(*_: object) -> NoReturn:
+        raise ValueError(f"fetching it takes more than the limit of {MAX_FETCH_SECONDS:g} seconds")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, MAX_FETCH_SECONDS)
+    try:
+        with _client().stream("GET", url) as response:
+            if not response.is_success:
+                raise ValueError(f"the server answers {response.status_code} {response.reason_phrase}")
+            check_size(int(response.headers.get("Content-Length", 0)), MAX_FETCH_BYTES, "it")
+            data = bytearray()
+            for part in response.iter_bytes():
+                data += part
+                check_size(len(data), MAX_FETCH_BYTES, "it")
+        return bytes(data)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@functools.cache
+def _client() -> httpx2.Client:
+    return httpx2.Client(headers={"User-Agent": f"prelayer/{__version__}"}, timeout=None, follow_redirects=True)

@@ -1,0 +1,1 @@
+"""What is done once for a model: loading, probing, fusion and warm-up."""

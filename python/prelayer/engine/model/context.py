@@ -1,0 +1,101 @@
+"""Everything that the engine changes in the model and the process, and for how long.
+
+until it is closed      the model is patched, and still gives its own results
+during a call           the model has our attention and fused parts; cuDNN attention is off; old objects are frozen
+while a thread launches no gradients, no autocast, and a CUDA stream of ours
+"""
+
+import functools
+import gc
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+from transformers import PreTrainedModel
+
+from prelayer._torch import forward_hooks, version_of
+from prelayer.engine import attention
+from prelayer.engine.model import decoder, fusion, probe
+from prelayer.patching import internals, is_patched, patch, unpatch
+
+# Python 3.12 counts its few hundred immortal objects as frozen.
+_FROZEN_BY_PYTHON = 10_000
+_PEFT_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+@contextmanager
+def patched(model: PreTrainedModel) -> Iterator[None]:
+    with ExitStack() as stack:
+        if not is_patched(model):
+            with suppress(ValueError):  # a model that `patch` refuses keeps its own rotation
+                stack.callback(unpatch, patch(model))
+        yield
+
+
+@contextmanager
+def in_call(model: PreTrainedModel, forwards: fusion.Forwards) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in (probe.evaluating(model), without_cudnn_attention(), _old_objects_frozen()):
+            stack.enter_context(context)
+        for module, forward in forwards.items():
+            stack.enter_context(internals.replaced(module, "forward", forward))
+        stack.enter_context(probe.attending_with(attention.NAME, model))
+        stack.enter_context(decoder.hooked(model))
+        if model.device.type == "cuda":
+            torch.cuda.current_stream(model.device).synchronize()
+            for is_urgent in (False, True):
+                stack.callback(side_stream(model.device, is_urgent).synchronize)
+        yield
+
+
+@contextmanager
+def launching(device: torch.device, is_urgent: bool = False) -> Iterator[None]:
+    """A graph cannot be captured on the default stream, which is left to uploads."""
+    with ExitStack() as stack:
+        for context in (torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False)):
+            stack.enter_context(context)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(side_stream(device, is_urgent)))
+        yield
+
+
+def stamp(model: PreTrainedModel) -> list[Hashable]:
+    """Changes when the model is trained, moved or given another LoRA, which outdates its cached blocks and graphs."""
+    facts: list[Hashable] = [(p.data_ptr(), p.is_inference() or version_of(p)) for p in model.parameters()]
+    for module in model.modules():
+        facts += type(module), *forward_hooks(module), vars(module).get("forward")
+        if "merged_adapters" in vars(module):
+            facts.append(repr([getattr(module, name, None) for name in _PEFT_STATE]))
+    return facts
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, and nearly every step has one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if was_enabled:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """A full collection of garbage walks all of torch and transformers, which outlasts many steps."""
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # the program has frozen its heap, and it must stay so
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@functools.cache
+def side_stream(device: torch.device, is_urgent: bool) -> torch.cuda.Stream:
+    """The same for all engines, since torch keeps freed memory for the stream that used it."""
+    return torch.cuda.Stream(device, priority=-int(is_urgent))

@@ -1,0 +1,66 @@
+"""Picks a fused kernel for a norm or an activation, where that pays. Each gives None for tensors that it leaves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor, nn
+
+from prelayer._torch import cuda_linear_gelu
+from prelayer.ops import fused
+from prelayer.ops.attention import has_fast_kernels
+
+_PLAIN = Tensor, nn.Parameter  # quantised and sharded tensors are subclasses
+_LARGE = ContextVar("large", default=2**22)  # elements
+
+
+@contextmanager
+def at_any_size() -> Iterator[None]:
+    """So that a few tokens run the kernels that a job will."""
+    token = _LARGE.set(0)
+    try:
+        yield
+    finally:
+        _LARGE.reset(token)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor | None:
+    """Over the last dimension: a LayerNorm with a bias, and an RMSNorm without."""
+    if not (
+        _pays(x) and x.shape[-1:] == weight.shape and len(weight) <= fused.MAX_NORM_WIDTH and _suit(x, weight, bias)
+    ):
+        return None
+    out: Tensor = fused.norm(x, weight, bias, eps)
+    return out
+
+
+def silu_and_mul(gate: Tensor, up: Tensor) -> Tensor | None:
+    if not (_pays(gate) and gate.shape == up.shape and _suit(gate, up)):
+        return None
+    out: Tensor = fused.silu_and_mul(gate, up)
+    return out
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
+    """cuBLAS applies the tanh form of GELU as it writes the result, with the accuracy of 16 bits."""
+    if not (_is_eager_on_gpu(x) and x.element_size() == 2 and _suit(x, weight, bias)):
+        return None
+    return cuda_linear_gelu(x.view(-1, x.size(-1)), weight, bias).view(*x.shape[:-1], len(weight))
+
+
+def _is_eager_on_gpu(x: Tensor) -> bool:
+    """torch.compile fuses a part's own ops by itself."""
+    return not torch.compiler.is_compiling() and has_fast_kernels(x.device)
+
+
+def _pays(x: Tensor) -> bool:
+    """A launch costs the host more from Triton than from torch. A large tensor hides that, and a graph pays it once."""
+    return _is_eager_on_gpu(x) and (x.numel() >= _LARGE.get() or torch.cuda.is_current_stream_capturing())
+
+
+def _suit(x: Tensor, *others: Tensor | None) -> bool:
+    if x.dtype not in fused.DTYPES or torch.is_autocast_enabled("cuda"):
+        return False
+    tensors = [x, *(t for t in others if t is not None)]
+    return all(type(t) in _PLAIN and t.is_contiguous() and (t.dtype, t.device) == (x.dtype, x.device) for t in tensors)

@@ -1,0 +1,37 @@
+"""Gives each request the seed of its draws, which depends on neither its place nor its batch."""
+
+import hashlib
+import json
+import secrets
+from collections import Counter
+
+from prelayer._checks import bounded
+from prelayer.engine.request import Request
+
+
+class Seeds:
+    """For the requests of one job, in their order. With no `seed`, those that have none of their own are random."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = None if seed is None else bounded("seed", seed, 0, 2**64 - 1)
+        self._counts: Counter[int] = Counter()
+
+    def of(self, request: Request) -> int:
+        if request.seed is not None:
+            return request.seed % 2**64
+        if request.is_greedy or request.id is not None or self._seed is None:
+            return self.derive(request.id)
+        fields = json.dumps(
+            request.model_dump(exclude_defaults=True, exclude={"metadata"}), sort_keys=True, default=_kind
+        )
+        self._counts[digest := self.derive(fields)] += 1  # equal requests sample differently
+        return self.derive((digest, self._counts[digest]))
+
+    def derive(self, name: object) -> int:
+        if self._seed is None:
+            return secrets.randbits(64)
+        return int.from_bytes(hashlib.blake2b(ascii((self._seed, name)).encode(), digest_size=8).digest(), "little")
+
+
+def _kind(value: object) -> str:
+    return type(value).__name__

@@ -1,0 +1,104 @@
+"""A request inside the engine: its prompt, its state while it runs, and its answer."""
+
+from __future__ import annotations
+
+import dataclasses
+from array import array
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from prelayer.engine.detokenizer import Detokenizer
+from prelayer.engine.inputs.media import Features, Media
+from prelayer.engine.request import SamplingParams
+from prelayer.positions.layout import Layout
+
+
+@dataclasses.dataclass
+class Answer:
+    """What a request gave, or else its `error`.
+
+    Attributes:
+        index: The request's place among those of its call, from 0.
+        token_ids: The new tokens, with the one that ended them.
+        finish_reason: "stop" or "length".
+        prompt_tokens: Media and soft prompts included.
+    """
+
+    index: int
+    id: str | int | None = None
+    text: str = ""
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    finish_reason: str | None = None
+    prompt_tokens: int = 0
+    metadata: object = None
+    error: str | None = None
+
+
+class Span(NamedTuple):
+    """Tokens that take other rows than their ids'."""
+
+    runs: list[tuple[int, int]]  # offset, count
+    source: Tensor | Features
+
+
+@dataclasses.dataclass(eq=False)
+class Prompt:
+    token_ids: list[int]  # with placeholders under the spans
+    block_keys: list[bytes]
+    spans: list[Span] = dataclasses.field(default_factory=list)
+    layout: Layout | None = None
+    adapter: Hashable = None
+    unprobed: Media | None = None  # the first media of their kind, which the encoder checks whole
+
+    @property
+    def features(self) -> list[Features]:
+        return [span.source for span in self.spans if isinstance(span.source, Features)]
+
+    @property
+    def row_set(self) -> Hashable:
+        return tuple(span.source.data_ptr() for span in self.spans if isinstance(span.source, Tensor)) or None
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    """The host works a step ahead, so `num_tokens` may count one token more than `token_ids` has."""
+
+    answer: Answer
+    prompt: Prompt
+    max_tokens: int
+    sampling: SamplingParams = dataclasses.field(default_factory=SamplingParams)
+    seed: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    stop: Callable[[list[int]], bool] | None = None
+    detokenizer: Detokenizer | None = None
+
+    is_ready: bool = True  # False while its media wait for the encoder
+    num_computed: int = 0  # tokens that are in the cache once the queued steps have run
+    slot: int = -1
+    row: int = -1  # of its newest token, among those of the last step
+    block_tables: dict[int, array[int]] = dataclasses.field(default_factory=dict)  # by window
+
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.prompt.token_ids)
+        self.num_tokens = self.prompt_len = len(self.token_ids)
+        self.max_length = self.prompt_len + self.max_tokens
+
+    def append(self, token: int) -> str | None:
+        """Returns the finish reason, if this token ends the sequence. Raises if the sequence fails."""
+        self.token_ids.append(token)
+        (new := self.answer.token_ids).append(token)
+        if token in self.stop_token_ids or (self.detokenizer and self.detokenizer.has_stop(new)):
+            return "stop"
+        try:
+            if self.stop and self.stop(new):
+                return "stop"
+        except Exception as error:
+            raise ValueError(f"stop raised {error!r}") from error
+        if len(self.token_ids) == self.max_length and len(new) < self.max_tokens:
+            raise ValueError(
+                f"the prompt's {self.prompt_len} tokens and {len(new)} new have filled the KV cache, short of the "
+                f"{self.max_tokens} that were asked for"
+            )
+        return "length" if len(new) == self.max_tokens else None

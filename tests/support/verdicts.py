@@ -1,0 +1,38 @@
+"""What the engine does with each causal model type. Past the first four, a key is the reason of a refusal.
+
+"unbuilt" types cannot be made tiny by shrinking their default config.
+"""
+
+_TYPES = {
+    "served": "afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm "
+    "deepseek_v2 deepseek_v3 diffllama emu3 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo "
+    "flint fuyu gemma gemma2 gemma3 gemma3_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe "
+    "glm4_moe_lite got_ocr2 gpt-sw3 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe "
+    "granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 "
+    "iquestcoder jais2 jetmoe kolibri1 laguna lfm2 llama longcat_flash mellum mimo_v2_flash minicpm3 "
+    "minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder "
+    "moss_transcribe_diarize nanochat nemotron olmo olmo2 olmo3 olmoe param2moe persimmon phi phi3 "
+    "phi4_multimodal phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open "
+    "stablelm starcoder2 vaultgemma youtu",
+    "unbuilt": "bailing_hybrid bamba blt cohere_compass_text dbrx dots1 dots3_note dots3_note_text gemma3n "
+    "gemma4_assistant gemma4_unified_assistant granitemoehybrid inkling2_loop_text inkling2_text jamba "
+    "kimi_linear kolibri1_1 lfm2_moe mamba2 musicgen musicgen_melody qwen4_exp qwen4_exp_text reformer "
+    "xlstm xmod zaya",
+    "text only": "gemma3n_text gemma4 gemma4_text",
+    "short prompts only": "moshi",
+    "its attention takes indices": "axk2 deepseek_v32 glm_moe_dsa hy_v4 qwen4 qwen4_moe qwen4_moe_text qwen4_text",
+    "position from position_ids": "bart bigbird_pegasus blenderbot blenderbot-small camembert data2vec-text marian "
+    "mbart pegasus plbart roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl",
+    "asks its cache for get_seq_length": "bert bert-generation biogpt ctrl electra ernie falcon opt roc_bert whisper",
+    "no attention that goes through": "big_bird bloom cpmant falcon_mamba git gpt_neo gpt_neox_japanese mamba "
+    "megatron-bert mpt mvp openai-gpt prophetnet rembert roformer rwkv trocr xglm "
+    "xlm xlnet",
+    "fails a trial run": "deepseek_v4",
+    "neither causal nor a causal sliding window": "doge llama4 llama4_text",
+    "asks its cache for layers": "dory mllama",
+    "meet outside attention": "falcon_h1 lara_mini lfm3 minimax nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe "
+    "qwen3_5_moe_text qwen3_5_text qwen3_next recurrent_gemma zamba zamba2",
+    "asks its cache for is_initialized": "hrm_text",
+    "its attention takes position_bias": "inkling_text",
+}
+CAUSAL_VERDICTS = {name: verdict for verdict, names in _TYPES.items() for name in names.split()}

@@ -45,14 +45,14 @@ def test_an_answer_ends_at_the_model_s_end_tokens_or_at_a_stop(llava):
         with LLM(model, processor, max_new_tokens=8, ignore_eos=ignore_eos) as llm:
             answers = llm.generate({"prompt": "w1", "stop": stop} for stop in stops)
         assert [answer.token_ids for answer in answers] == [tokens[:length] for length in lengths]
-        assert answers[1].text == f"w{tokens[0] - 6} w"
+        assert answers[1].text == f" w{tokens[0] - 6} w"
 
 
 def test_a_bad_request_fails_alone(llava):
     (closed := noise(1)).close()
     bad = {
         "a request must be a dict": "w1",
-        "unknown field 'promt'; the fields are": {"promt": "w1", "id": 5},
+        "unknown field 'promt'; did you mean prompt?": {"promt": "w1", "id": 5},
         "stop raised ZeroDivisionError": {"prompt": "w1", "stop": lambda tokens: 1 / 0},
         "closed image": showing(closed),
         "8193 x 8192 pixels, over the limit": showing(Image.new("1", (8193, 8192))),

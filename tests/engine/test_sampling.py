@@ -3,9 +3,10 @@
 import pytest
 import torch
 from prelayer.engine import sampler
-from prelayer.engine.request import SamplingParams
+from prelayer.engine.answer import Answer
+from prelayer.engine.request.schema import SamplingParams
 from prelayer.engine.scheduler import Chunk
-from prelayer.engine.sequence import Answer, Prompt, Sequence
+from prelayer.engine.sequence import Prompt, Sequence
 from prelayer.integrations.serving import Request, generate
 from support.adapters import random_model
 from support.generation import alone, tokens_of
@@ -33,7 +34,9 @@ def test_evenly_spread_draws_follow_the_distribution(device, settings, monkeypat
 
 def test_draws_are_uniform_over_requests_and_over_tokens():
     def uniform(seed, index):
-        return sampler._uniform(Sequence(Answer(0, token_ids=range(index)), Prompt([1], []), 1, seed=seed))
+        sequence = Sequence(Answer(0), Prompt([1], []), 1, seed=seed)
+        sequence.choice.token_ids = range(index)
+        return sampler._uniform(sequence)
 
     for values in ([uniform(i, 0) for i in range(4000)], [uniform(0, i) for i in range(4000)]):
         assert (torch.tensor(values).sort().values - torch.arange(4000) / 4000).abs().max() < 0.03  # Kolmogorov's bound

@@ -4,11 +4,12 @@ import random
 
 import pytest
 from prelayer import block_keys
+from prelayer.engine.answer import Answer
 from prelayer.engine.cache.sizing import Sizes
 from prelayer.engine.cache.specs import spec_of
 from prelayer.engine.options import Options
 from prelayer.engine.scheduler import Scheduler
-from prelayer.engine.sequence import Answer, Prompt, Sequence
+from prelayer.engine.sequence import Prompt, Sequence
 
 
 def sequence_of(ids, max_tokens, block_size, index=0):

@@ -58,9 +58,9 @@ def test_others_pass_a_request_that_is_slow_to_read(llava, monkeypatch):
     model, processor, released = *llava, threading.Event()
     encode = type(processor.tokenizer).__call__
 
-    def slow(tokenizer, text):
+    def slow(tokenizer, text, **options):
         released.wait(120 * (text == "w1"))
-        return encode(tokenizer, text)
+        return encode(tokenizer, text, **options)
 
     monkeypatch.setattr(type(processor.tokenizer), "__call__", slow)
     order = []

@@ -17,9 +17,9 @@ from prelayer.batch.outputs import AnswerFile, Printer
 from prelayer.batch.requests_file import Line, RequestsFile
 from prelayer.engine import LLM, Answer
 from prelayer.engine.model.loading import device_of
-from prelayer.engine.openai import batch_url, id_of, parse_request
-from prelayer.engine.request import Request
-from prelayer.engine.seeds import Seeds
+from prelayer.engine.request.parser import RequestParser, endpoint_of, id_of
+from prelayer.engine.request.schema import Request
+from prelayer.engine.request.seeds import Seeds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,16 +118,16 @@ class _Job:
 
     def _lines(self) -> Iterator[tuple[Origin, Request | Answer]]:
         """Those that have no answer yet. An Answer has the error of a bad one."""
-        seeds = Seeds(self._settings.seed)
+        seeds, parser = Seeds(self._settings.seed), RequestParser()
         for ordinal, line in enumerate(self._requests, start=1):
             origin, fields = Origin(ordinal, line.number, self._settings.key(line)), {}
             try:
-                outcome: Request | Answer = (request := parse_request(fields := line.fields()))
+                outcome: Request | Answer = (request := parser.parse(fields := line.fields()))
                 request.seed, origin = seeds.of(request), origin._replace(label=label_of(request))
             except ValueError as error:
                 outcome = Answer(-1, id_of(fields), metadata=fields.get("metadata"), error=str(error))
             if origin.key not in self._output.done:
-                yield origin._replace(batch_url=batch_url(fields)), outcome
+                yield origin._replace(endpoint=endpoint_of(fields)), outcome
 
     def _good_requests(self) -> Iterator[Request]:
         good = ((origin, outcome) for origin, outcome in self._lines() if isinstance(outcome, Request))

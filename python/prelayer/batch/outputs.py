@@ -32,7 +32,7 @@ class Printer:
         self.done: set[str] = set()  # nothing is, from an earlier run
 
     def write(self, origin: Origin, answer: Answer) -> None:
-        if self._as_json or origin.batch_url:
+        if self._as_json or origin.endpoint:
             self._held[origin.ordinal] = json.dumps(record_of(origin, answer, self._model, False))
         else:
             self._held[origin.ordinal] = for_person(origin, answer)

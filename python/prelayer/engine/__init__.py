@@ -1,6 +1,6 @@
 """A small offline engine, for running a vision-language model over many requests."""
 
+from prelayer.engine.answer import Answer, Choice
 from prelayer.engine.llm import LLM
-from prelayer.engine.sequence import Answer
 
-__all__ = ["LLM", "Answer"]
+__all__ = ["LLM", "Answer", "Choice"]

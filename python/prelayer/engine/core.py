@@ -17,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 
 from prelayer._text import shortened
+from prelayer.engine.answer import Answer
 from prelayer.engine.cache.sizing import MAX_RUNNING, sizes_for
 from prelayer.engine.encoder import Encoded, Encoder
 from prelayer.engine.inputs.prefetch import Prefetcher, Task
@@ -27,7 +28,7 @@ from prelayer.engine.model_runner import ModelRunner
 from prelayer.engine.options import Options
 from prelayer.engine.sampler import Sampled, sample
 from prelayer.engine.scheduler import Scheduler
-from prelayer.engine.sequence import Answer, Sequence
+from prelayer.engine.sequence import Sequence
 
 
 @dataclasses.dataclass(eq=False)
@@ -157,8 +158,7 @@ class Engine:
     def _abort_left(self) -> None:
         """Drops the sequences of streams that were left."""
         for sequence in [sequence for sequence, call in self._open.items() if call not in self._calls]:
-            self._scheduler.remove(sequence)
-            del self._open[sequence]
+            self._drop(sequence)
         if not self._calls or self._is_closed:
             self._sampled = None
             self._encoding.clear()
@@ -174,15 +174,15 @@ class Engine:
         for taken in call.prefetcher.take(step, is_idle=not self._open):
             if isinstance(taken, Answer):
                 call.answers.append(taken)
-                continue
-            taken.max_length = min(taken.max_length, self.sizes.cache_tokens + 1)  # its last token is never cached
-            self._open[taken], call.num_open = call, call.num_open + 1
-            scheduler.add(taken)
-            if taken.prompt.features:
-                taken.is_ready = False
-                with_media.append(taken)
+            for sequence in taken if isinstance(taken, list) else ():
+                sequence.max_length = min(sequence.max_length, self.sizes.cache_tokens + 1)  # the last is never cached
+                self._open[sequence], call.num_open = call, call.num_open + 1
+                scheduler.add(sequence)
+                if sequence.prompt.features:
+                    sequence.is_ready = False
+                    with_media.append(sequence)
         if with_media:
-            self._encoding.append((self._encoder.submit([sequence.prompt for sequence in with_media]), with_media))
+            self._encoding.append((self._encoder.submit([*dict.fromkeys(s.prompt for s in with_media)]), with_media))
 
     def _collect_features(self) -> None:
         while self._encoding:
@@ -197,7 +197,7 @@ class Engine:
             for sequence in sequences:
                 sequence.is_ready = True
                 if sequence.prompt in errors and sequence in self._open:
-                    self._finish(sequence, error=errors[sequence.prompt])
+                    self._fail(sequence, errors[sequence.prompt])
             self._encoding.popleft()
 
     def _has_time(self) -> bool:
@@ -223,28 +223,34 @@ class Engine:
 
     def _read_tokens(self) -> None:
         sampled, self._sampled = self._sampled, None
-        if sampled is None:
-            return
-        if sampled.copied is not None:
-            sampled.copied.synchronize()
-        tokens = sampled.tokens.tolist()
-        for sequence in sampled.sequences:
+        for sequence, token in sampled.read() if sampled else ():
             if call := self._open.get(sequence):
                 call.num_new_tokens += 1
                 try:
-                    if reason := sequence.append(tokens[sequence.row]):
+                    if reason := sequence.append(token):
                         self._finish(sequence, reason)
                 except Exception as error:  # such as from its `stop` function
-                    self._finish(sequence, error=shortened(error))
+                    self._fail(sequence, shortened(error))
 
-    def _finish(self, sequence: Sequence, reason: str | None = None, error: str | None = None) -> None:
-        answer = sequence.answer
-        if error is not None:
-            answer.error = error
-        else:
-            answer.text = sequence.detokenizer.text(answer.token_ids) if sequence.detokenizer else ""
-            answer.finish_reason, answer.prompt_tokens = reason, sequence.prompt_len
+    def _finish(self, sequence: Sequence, reason: str) -> None:
+        choice, answer = sequence.choice, sequence.answer
+        choice.text = sequence.detokenizer.text(choice.token_ids) if sequence.detokenizer else ""
+        choice.finish_reason, call = reason, self._drop(sequence)
+        if all(each.finish_reason for each in answer.choices):
+            vars(answer).update(vars(answer.choices[0]), prompt_tokens=sequence.prompt_len)
+            call.answers.append(answer)
+
+    def _fail(self, sequence: Sequence, error: str) -> None:
+        """With all the samples of its request."""
+        answer, call = sequence.answer, self._open[sequence]
+        for each in [other for other in self._open if other.answer is answer]:
+            each.choice.finish_reason = "error"
+            self._drop(each)
+        answer.error, answer.choices = error, []
+        call.answers.append(answer)
+
+    def _drop(self, sequence: Sequence) -> _Call:
         self._scheduler.remove(sequence)
         call = self._open.pop(sequence)
-        call.answers.append(answer)
         call.num_open -= 1
+        return call

@@ -1,31 +1,93 @@
 """Turns a sequence's tokens into text, and finds its stop strings as they appear."""
 
+import bisect
+import functools
+import os
+import re
+
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from prelayer.engine.answer import TopLogprob
+from prelayer.engine.request.schema import Request
+
+_CONTEXT = 8  # tokens of a prompt, enough for the spacing and for a character that it leaves unfinished
+_BYTES = {char: byte for byte, char in bytes_to_unicode().items()}  # as byte-level BPE spells them
+_LOWEST = -9999.0  # JSON has no infinity
+
+
+class Vocabulary:
+    """What all sequences of a model share."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends_and_pads: set[int | None]) -> None:
+        self._tokenizer, self.backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
+        added = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special = frozenset({*added, *tokenizer.all_special_ids})
+        self.ends_and_pads = self.special & ends_and_pads
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self._spelled = functools.cache(self._spell)
+
+    def decode(self, context: list[int], token_ids: list[int]) -> str:
+        """What the tokens add to the text of those before them."""
+        before, whole = (
+            self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False) if ids else ""
+            for ids in (context, context + token_ids)
+        )
+        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071  (they are no paths)
+
+    def entry(self, token: int, logprob: float) -> TopLogprob:
+        text, data = self._spelled(token)
+        return {"token": text, "logprob": max(logprob, _LOWEST), "bytes": list(data)}
+
+    def _spell(self, token: int) -> tuple[str, bytes]:
+        """A token may hold only a part of a character."""
+        text = self.decode(self._anchor, [token])
+        if "\ufffd" in text:
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if re.fullmatch("<0x..>", name):
+                return text, bytes.fromhex(name[3:5])
+            if set(name) <= _BYTES.keys():
+                return text, bytes(map(_BYTES.__getitem__, name))
+        return text, text.encode()
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: list[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._stream, self._tail = DecodeStream(skip_special_tokens=True), ""
+    """`prompt` has the ids that the text continues, and is empty for a new turn of a chat."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, request: Request, prompt: list[int], stops: list[str], ends: frozenset[int]
+    ) -> None:
+        self.vocabulary, self._context, self._stops, self._ends = vocabulary, prompt[-_CONTEXT:], stops, ends
+        self._keeps_stop = request.include_stop_str_in_output
+        self._choices = (request.structured_outputs and request.structured_outputs.choice) or ()
+        dropped = {None: vocabulary.ends_and_pads, True: vocabulary.special, False: frozenset[int]()}
+        self._dropped = dropped[request.skip_special_tokens]
+        self._stream = DecodeStream(self._context, False) if stops and vocabulary.backend else None
+        self._tail, self._lengths = "", [0]  # of all that it wrote, after each token
 
     def has_stop(self, token_ids: list[int]) -> bool:
         """Call it after each new token."""
         if not self._stops:
             return False
-        if self._backend is None:  # a tokenizer that is not the tokenizers library's decodes only whole texts
-            self._tail = self._decode(token_ids)
+        if self._stream is None or self.vocabulary.backend is None:  # other tokenizers decode only whole texts
+            self._tail = self.vocabulary.decode(self._context, token_ids)
+            self._lengths.append(len(self._tail))
         else:
-            self._tail = self._tail[-max(map(len, self._stops)) :]
-            self._tail += self._stream.step(self._backend, token_ids[-1]) or ""
+            piece = self._stream.step(self.vocabulary.backend, token_ids[-1]) or ""
+            self._tail = self._tail[-max(map(len, self._stops)) :] + piece
+            self._lengths.append(self._lengths[-1] + len(piece))
         return any(stop in self._tail for stop in self._stops)
 
     def text(self, token_ids: list[int]) -> str:
-        """Up to the first stop string."""
-        text = self._decode(token_ids)
-        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
-
-    def _decode(self, token_ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=True)
-        return text
+        """Up to the first stop string, or the token that ended it."""
+        written = self.vocabulary.decode(self._context, token_ids) if self._stops else ""
+        count, rest = len(token_ids) - (token_ids[-1] in self._ends and not self._keeps_stop), ""
+        if found := [(written.index(stop), len(stop)) for stop in self._stops if stop in written]:
+            end = min(found)[0] + min(found)[1] * self._keeps_stop
+            count = bisect.bisect_left(self._lengths, self._lengths[bisect.bisect(self._lengths, end) - 1])
+            rest = (
+                "" if self._dropped.intersection(token_ids[count : count + 1]) else written[self._lengths[count] : end]
+            )
+        text = self.vocabulary.decode(self._context, [t for t in token_ids[:count] if t not in self._dropped]) + rest
+        return text.removeprefix(" ") if self._choices and text not in self._choices else text

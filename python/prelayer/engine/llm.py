@@ -12,24 +12,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from prelayer._checks import bounded, bounded_each, show
-from prelayer.adapters.embeds import load_embeds
-from prelayer.adapters.schema import PromptAdapterRequest
+from prelayer._checks import bounded, show
+from prelayer.engine.answer import Answer
 from prelayer.engine.core import Engine
-from prelayer.engine.detokenizer import Detokenizer
-from prelayer.engine.inputs.chat import ChatReader
-from prelayer.engine.inputs.media import MediaReader
+from prelayer.engine.inputs.chat import template_text
 from prelayer.engine.inputs.prefetch import Task
-from prelayer.engine.inputs.sources import find_adapter, local_path
-from prelayer.engine.inputs.workers import Workers
+from prelayer.engine.inputs.requests import SequenceMaker
+from prelayer.engine.inputs.sources import find_adapter
 from prelayer.engine.model import loading
-from prelayer.engine.openai import id_of, parse_request
 from prelayer.engine.options import Options
-from prelayer.engine.request import Request, SamplingParams
-from prelayer.engine.seeds import Seeds
-from prelayer.engine.sequence import Answer, Sequence
-
-_MAX_WORKERS = 8
+from prelayer.engine.request.parser import RequestParser, id_of
+from prelayer.engine.request.schema import Request
+from prelayer.engine.request.seeds import Seeds
 
 Requests = Iterable[Mapping[str, object] | Request]
 
@@ -42,7 +36,11 @@ class LLM(AbstractContextManager["LLM"]):
         processor: For a model that is already loaded, its processor or tokenizer.
         device: By default, a GPU if there is one.
         dtype: "auto" is float32 on a CPU, and the model's own on a GPU.
-        max_new_tokens: For requests that name no length.
+        trust_remote_code: Run the code that comes with the model.
+        chat_template: A file with a Jinja template, or such a template itself, in place of the model's.
+        defaults: Fields for the requests that lack them, such as a schema.
+        prompt_adapters: Soft prompts' folders or hub ids, by the names that a request's `model` may give.
+        max_new_tokens: For requests that name no length. By default the generation config's, or else 2048.
         seed: Makes sampled answers repeat. torch's own generators are neither read nor changed.
         ignore_eos: Go on past the model's end tokens.
         allow_remote_media: Fetch http(s) URLs, from any host that this machine can reach.
@@ -61,7 +59,11 @@ class LLM(AbstractContextManager["LLM"]):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str = "auto",
-        max_new_tokens: int = 32,
+        trust_remote_code: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
+        defaults: Mapping[str, object] | None = None,
+        prompt_adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        max_new_tokens: int | None = None,
         seed: int | None = None,
         ignore_eos: bool = False,
         allow_remote_media: bool = False,
@@ -79,26 +81,27 @@ class LLM(AbstractContextManager["LLM"]):
             max_adapters=max_adapters,
             compile=compile,
         )
-        self._max_new_tokens, self._base_dir = bounded("max_new_tokens", max_new_tokens, 1), Path(base_dir)
+        max_new_tokens = None if max_new_tokens is None else bounded("max_new_tokens", max_new_tokens, 1)
+        self._parser, self._base_dir = RequestParser(defaults, prompt_adapters), Path(base_dir)
+        chat_template = None if chat_template is None else template_text(chat_template)
         self._seed = None if seed is None else bounded("seed", seed, 0, 2**64 - 1)
         if isinstance(model, str | os.PathLike):
             if processor is not None:
                 raise ValueError(f"processor is for a model that is already loaded, but model is {show(model)}")
-            loaded = loading.load(model, dtype, loading.device_of(device))
+            loaded = loading.load(model, dtype, loading.device_of(device), trust_remote_code)
         elif (device, dtype) != (None, "auto"):
             raise ValueError(f"a loaded model stays as it is, but device is {show(device)} and dtype {show(dtype)}")
         else:
             loaded = loading.adopt(model, processor)
-        self._tokenizer, self._stop_token_ids = loaded.tokenizer, frozenset() if ignore_eos else loaded.eos_token_ids
-        self._chat = ChatReader(loaded.tokenizer, loaded.processor, MediaReader(loaded.model), allow_remote_media)
-        self._num_threads = 2
         with ExitStack() as stack:
-            if not isinstance(loaded.processor, str):
-                pins = loaded.model.device.type == "cuda"
-                self._workers = stack.enter_context(
-                    closing(Workers(self._chat.read_media, self._chat.set_up_worker, pins))
-                )
-                self._num_threads = min(max(len(os.sched_getaffinity(0)), 2), _MAX_WORKERS)
+            self._sequences = SequenceMaker(
+                loaded,
+                stack,
+                max_new_tokens=max_new_tokens,
+                ignore_eos=ignore_eos,
+                allow_remote_media=allow_remote_media,
+                chat_template=chat_template,
+            )
             self._engine = stack.enter_context(closing(Engine(loaded.model, options, captures_graphs=True)))
             self._close = weakref.finalize(self, stack.pop_all().close)
 
@@ -129,7 +132,7 @@ class LLM(AbstractContextManager["LLM"]):
         """
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
             raise TypeError(f"requests must be a list or another iterable of dicts, got {show(requests)}")
-        yield from self._engine.stream(self._tasks(requests), self._num_threads, on_tokens)
+        yield from self._engine.stream(self._tasks(requests), self._sequences.num_threads, on_tokens)
 
     def close(self) -> None:
         """Frees the KV cache, ends the worker processes, and unpatches a model that it patched."""
@@ -145,32 +148,9 @@ class LLM(AbstractContextManager["LLM"]):
             try:
                 if isinstance(fields, Mapping):
                     answer.id, answer.metadata = id_of(fields), fields.get("metadata")
-                request = fields if isinstance(fields, Request) else parse_request(fields)
+                request = fields if isinstance(fields, Request) else self._parser.parse(fields)
                 answer.id, answer.metadata = request.id, request.metadata
-                yield answer, functools.partial(self._prepare, answer, request, seeds.of(request), adapters)
+                where = self._engine.prompts, self._base_dir.absolute(), adapters
+                yield answer, functools.partial(self._sequences.make, answer, request, seeds.of(request), *where)
             except Exception as error:  # an image of the caller's may raise anything as it is loaded
                 yield dataclasses.replace(answer, error=str(error)), None
-
-    def _prepare(
-        self, answer: Answer, request: Request, seed: int, adapters: Callable[..., PromptAdapterRequest]
-    ) -> Sequence:
-        prompts, folder = self._engine.prompts, self._base_dir.absolute()
-        max_tokens, embeds, media = request.max_tokens or self._max_new_tokens, request.prompt_embeds, None
-        self._chat.check(request, prompts.max_length)
-        adapter = adapters(folder, request.adapter, request.task_id) if request.adapter else None
-        if isinstance(embeds, str):
-            embeds = load_embeds(local_path(folder, embeds), max_shape=(prompts.max_length, prompts.hidden_size))
-        if request.media:
-            token_ids, media = self._workers(request.model_copy(update={"stop": [], "metadata": None}), folder)
-        elif request.prompt is not None or request.messages is not None:
-            token_ids = self._chat.token_ids(request)
-        else:
-            token_ids = request.prompt_token_ids or []
-        token_ids = bounded_each("prompt_token_ids", token_ids, 0, prompts.vocab_size - 1)
-        prompt = prompts.make(token_ids, max_tokens, {"prompt_embeds": embeds}, adapter, media)
-        stop, stops = (request.stop, []) if callable(request.stop) else (None, request.stop)
-        detokenizer = Detokenizer(self._tokenizer, stops)
-        sampling = SamplingParams.model_construct(
-            **{name: getattr(request, name) for name in SamplingParams.model_fields}
-        )
-        return Sequence(answer, prompt, max_tokens, sampling, seed, self._stop_token_ids, stop, detokenizer)

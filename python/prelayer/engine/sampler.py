@@ -1,60 +1,137 @@
 """Picks tokens from logits. A draw depends on the sequence's seed and the token's index, and not on its batch."""
 
+from __future__ import annotations
+
 import hashlib
+import itertools
+import math
+import operator
 import struct
+from array import array
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from prelayer.engine.scheduler import Chunk
 from prelayer.engine.sequence import Sequence
+from prelayer.engine.structured import mask_
+
+_SETTINGS = operator.attrgetter("temperature", "top_p", "top_k", "min_p")
 
 
 class Sampled(NamedTuple):
-    """A step's tokens, on their way to the host."""
+    """A step's tokens on their way to the host. Each tensor has an entry for each sequence's `row`."""
 
     sequences: list[Sequence]
-    tokens: Tensor  # by each sequence's `row`
+    tokens: Tensor
+    highest: Tensor  # of the scores. If it is not finite, neither were the logits, or a grammar allowed nothing
+    logprobs: tuple[Tensor, ...]  # if any are wanted: ids and values, of the token and then of the likeliest
     copied: torch.cuda.Event | None
+
+    def read(self) -> Iterator[tuple[Sequence, int | None]]:
+        """Waits for the step, and notes log-probabilities in the sequences. A token of None is none to be had."""
+        if self.copied is not None:
+            self.copied.synchronize()
+        tokens, highest, *logprobs = (tensor.tolist() for tensor in (self.tokens, self.highest, *self.logprobs))
+        for sequence in self.sequences:
+            row, count, entries = sequence.row, sequence.num_top_logprobs, sequence.choice.logprobs
+            if entries is not None and count is not None and sequence.detokenizer and not sequence.choice.finish_reason:
+                own, *top = map(sequence.detokenizer.vocabulary.entry, logprobs[0][row][: 1 + count], logprobs[1][row])
+                entries[len(sequence.choice.token_ids) :] = [{**own, "top_logprobs": top}]
+            yield sequence, tokens[row] if math.isfinite(highest[row]) else None
 
 
 def sample(tokens: Tensor, logits: Tensor, chunks: list[Chunk]) -> Sampled:
     """Writes `tokens`, without a host-device sync. The host has all of each sequence's earlier tokens by now."""
     sequences = []
     for row, chunk in enumerate(chunks):
-        if chunk.is_last:
+        if chunk.is_last and not chunk.sequence.choice.finish_reason:
             chunk.sequence.row = row
             sequences.append(chunk.sequence)
-    torch.argmax(logits, 1, out=(tokens := tokens[: len(logits)]))
+    scores, tokens = _scores(logits, sequences), tokens[: len(logits)]
+    highest = torch.max(scores, 1, out=(scores.new_empty(len(scores)), tokens)).values
     drawing = [sequence for sequence in sequences if not sequence.sampling.is_greedy]
     for is_cut in (False, True):  # only a cut needs the sort
         if group := [s for s in drawing if is_cut == (s.sampling.top_p < 1 or s.sampling.top_k > 0)]:
-            _draw(tokens, logits, group, is_cut)
-    if tokens.is_cpu:
-        return Sampled(sequences, tokens.clone(), None)
-    return Sampled(sequences, tokens.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event())
+            _draw(tokens, scores, group, is_cut)
+    results = [tokens, highest]
+    if counts := [sequence.num_top_logprobs for sequence in sequences if sequence.num_top_logprobs is not None]:
+        ids = torch.cat([tokens[:, None], logits.topk(min(max(counts), logits.size(1))).indices], 1)
+        results += ids, logits.log_softmax(1, dtype=torch.float32).gather(1, ids)
+    tokens, highest, *logprobs = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in results)
+    copied = torch.cuda.current_stream().record_event() if logits.is_cuda else None
+    return Sampled(sequences, tokens, highest, tuple(logprobs), copied)
+
+
+def _scores(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """The logits after penalties and constraints. They themselves stay as they are."""
+    penalties = {sequence.row: sequence.penalties for sequence in sequences if sequence.penalties}
+    guides = {sequence.row: sequence.guide for sequence in sequences if sequence.guide}
+    if not penalties and not guides:
+        return logits
+    scores = logits.to(torch.float32 if penalties else logits.dtype, memory_format=torch.contiguous_format, copy=True)
+    if penalties:
+        flat = scores.view(-1)
+        _add_(scores, [(row, changes) for row, own in penalties.items() for changes in own.biases() if changes])
+        if repeated := [(row, own.repeated, own.repetition_penalty) for row, own in penalties.items() if own.repeated]:
+            rows, ids, factors = zip(*repeated, strict=True)
+            index, factor = _sent(scores, rows, ids, np.repeat(factors, [*map(len, ids)]))
+            values = flat[index]
+            flat[index] = torch.where(values < 0, values * factor, values / factor)
+        _add_(scores, [(row, changes) for row, own in penalties.items() for changes in own.costs() if changes])
+        for row, own in penalties.items():
+            own.apply_rare_(scores, row)
+    if guides:
+        mask_(scores, guides)
+    return scores
+
+
+def _add_(scores: Tensor, changes: list[tuple[int, dict[int, float]]]) -> None:
+    if changes:
+        rows, tables = zip(*changes, strict=True)
+        values = np.fromiter(itertools.chain.from_iterable(map(dict.values, tables)), np.float32)
+        scores.view(-1).index_add_(0, *_sent(scores, rows, [array("q", table) for table in tables], values))
+
+
+def _sent(scores: Tensor, rows: Iterable[int], ids: Collection[array[int]], values: ArrayLike) -> tuple[Tensor, Tensor]:
+    """Each id's index in the flat scores, and its value, on their device."""
+    index = np.frombuffer(b"".join(ids), np.int64) + np.repeat(
+        np.fromiter(rows, np.int64), [*map(len, ids)]
+    ) * scores.size(1)
+    return _on(scores, index), _on(scores, np.asarray(values, np.float32))
+
+
+def _on(like: Tensor, values: NDArray[np.number]) -> Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else tensor
 
 
 def _uniform(sequence: Sequence) -> float:
     """In (0, 1]."""
-    bits = hashlib.blake2b(struct.pack("<2Q", sequence.seed, len(sequence.answer.token_ids)), digest_size=4).digest()
+    bits = hashlib.blake2b(struct.pack("<2Q", sequence.seed, len(sequence.choice.token_ids)), digest_size=4).digest()
     return (int.from_bytes(bits, "little") + 1) / 2**32
 
 
-def _draw(tokens: Tensor, logits: Tensor, sequences: list[Sequence], is_cut: bool) -> None:
-    """Temperature comes first, then top_k, then top_p, as in transformers."""
-    rows = [(s.row, s.sampling.temperature, s.sampling.top_p, s.sampling.top_k, _uniform(s)) for s in sequences]
-    table = torch.tensor(rows, dtype=torch.float64, device="cpu", pin_memory=logits.is_cuda)
-    row, temperature, top_p, top_k, chance = table.to(logits.device, non_blocking=True).split(1, dim=1)
+def _draw(tokens: Tensor, scores: Tensor, sequences: list[Sequence], is_cut: bool) -> None:
+    """Temperature comes first, then top_k, top_p and min_p, as in transformers."""
+    table = np.array([(s.row, *_SETTINGS(s.sampling), _uniform(s)) for s in sequences], np.float64)
+    row, temperature, top_p, top_k, min_p, chance = _on(scores, table).split(1, dim=1)
     index = row[:, 0].long()
-    scores, order = logits[index], None
+    scores, order = scores[index], None
     if is_cut:
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         last = torch.where(top_k > 0, top_k, scores.size(1)).clamp(max=scores.size(1)).long() - 1
         scores = scores.masked_fill(scores < scores.gather(1, last), -torch.inf)
-    sums = (scores.float() / temperature.float()).softmax(1).cumsum(1, dtype=torch.float64)
+    probs = (scores.float() / temperature.float()).softmax(1)
+    sums = probs.cumsum(1, dtype=torch.float64)
     total = sums.gather(1, _reaching(sums, top_p * sums[:, -1:]))
+    if any(sequence.sampling.min_p for sequence in sequences):
+        sums = probs.masked_fill(probs < min_p * probs.amax(1, keepdim=True), 0).cumsum(1, dtype=torch.float64)
+        total = total.minimum(sums[:, -1:])
     chosen = _reaching(sums, chance * total)
     tokens[index] = (chosen if order is None else order.gather(1, chosen))[:, 0]
 

@@ -1,4 +1,4 @@
-"""A request inside the engine: its prompt, its state while it runs, and its answer."""
+"""A request inside the engine: its prompt, and the state of each of its samples while that runs."""
 
 from __future__ import annotations
 
@@ -9,31 +9,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from prelayer.engine.answer import Answer, Choice
 from prelayer.engine.detokenizer import Detokenizer
 from prelayer.engine.inputs.media import Features, Media
-from prelayer.engine.request import SamplingParams
+from prelayer.engine.penalties import Penalties
+from prelayer.engine.request.schema import SamplingParams
+from prelayer.engine.structured import Guide
 from prelayer.positions.layout import Layout
-
-
-@dataclasses.dataclass
-class Answer:
-    """What a request gave, or else its `error`.
-
-    Attributes:
-        index: The request's place among those of its call, from 0.
-        token_ids: The new tokens, with the one that ended them.
-        finish_reason: "stop" or "length".
-        prompt_tokens: Media and soft prompts included.
-    """
-
-    index: int
-    id: str | int | None = None
-    text: str = ""
-    token_ids: list[int] = dataclasses.field(default_factory=list)
-    finish_reason: str | None = None
-    prompt_tokens: int = 0
-    metadata: object = None
-    error: str | None = None
 
 
 class Span(NamedTuple):
@@ -73,6 +55,9 @@ class Sequence:
     stop_token_ids: frozenset[int] = frozenset()
     stop: Callable[[list[int]], bool] | None = None
     detokenizer: Detokenizer | None = None
+    penalties: Penalties | None = None
+    guide: Guide | None = None
+    num_top_logprobs: int | None = None
 
     is_ready: bool = True  # False while its media wait for the encoder
     num_computed: int = 0  # tokens that are in the cache once the queued steps have run
@@ -81,15 +66,25 @@ class Sequence:
     block_tables: dict[int, array[int]] = dataclasses.field(default_factory=dict)  # by window
 
     def __post_init__(self) -> None:
+        self.choice = Choice(logprobs=None if self.num_top_logprobs is None else [])
+        self.answer.choices.append(self.choice)
         self.token_ids = list(self.prompt.token_ids)
         self.num_tokens = self.prompt_len = len(self.token_ids)
         self.max_length = self.prompt_len + self.max_tokens
 
-    def append(self, token: int) -> str | None:
+    def append(self, token: int | None) -> str | None:
         """Returns the finish reason, if this token ends the sequence. Raises if the sequence fails."""
+        if token is None:
+            if self.guide and self.guide.matcher.is_error():
+                raise ValueError(self.guide.failure)
+            cause = ", or its grammar allows no token" if self.guide else ""
+            raise ValueError(f"the model's logits are not finite, as after an overflow in float16{cause}")
         self.token_ids.append(token)
-        (new := self.answer.token_ids).append(token)
-        if token in self.stop_token_ids or (self.detokenizer and self.detokenizer.has_stop(new)):
+        (new := self.choice.token_ids).append(token)
+        if self.penalties:
+            self.penalties.append(token)
+        is_complete = self.guide is not None and self.guide.is_complete_after(token)
+        if (self.detokenizer and self.detokenizer.has_stop(new)) or token in self.stop_token_ids or is_complete:
             return "stop"
         try:
             if self.stop and self.stop(new):

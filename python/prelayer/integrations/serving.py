@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from prelayer._checks import bounded, bounded_each, show
 from prelayer.adapters.schema import PromptAdapterRequest
 from prelayer.engine import sequence
+from prelayer.engine.answer import Answer
 from prelayer.engine.core import Engine
 from prelayer.engine.inputs.media import MediaReader
 from prelayer.engine.model.probe import unwrapped
 from prelayer.engine.options import Options
-from prelayer.engine.request import SamplingParams
-from prelayer.engine.seeds import Seeds
-from prelayer.engine.sequence import Answer
+from prelayer.engine.request.schema import SamplingParams
+from prelayer.engine.request.seeds import Seeds
 
 __all__ = ["Request", "Result", "generate"]
 
@@ -104,6 +104,7 @@ def generate(
     budgets = [count if isinstance(count, int) and count > 0 else default for count in asked]
     turns, job_tokens, unsettled = {}, sum(budgets), sum(budgets)
     adapters: dict[int, PromptAdapterRequest] = {}
+    started: dict[int, list[int]] = {}
     for answer, request in zip(answers, requests, strict=True):
         try:
             turns[answer.index] = _turn(request, adapters)
@@ -111,7 +112,7 @@ def generate(
         except (TypeError, ValueError) as error:
             turns[answer.index], answer.error = 0, str(error)
 
-    def prepare(answer: Answer, request: Request) -> sequence.Sequence:
+    def prepare(answer: Answer, request: Request) -> list[sequence.Sequence]:
         new = default if request.max_new_tokens is None else bounded("max_new_tokens", request.max_new_tokens, 1)
         sampling = SamplingParams.parse({name: getattr(request, name) for name in ("temperature", "top_p", "top_k")})
         given = request.token_ids.tolist() if hasattr(request.token_ids, "tolist") else request.token_ids
@@ -120,7 +121,9 @@ def generate(
         media = None if request.media is None else reader.read(ids, request.media)
         prompt = engine.prompts.make(ids, new, rows, request.adapter, media)
         own_seed = seeds.derive(answer.index)
-        return sequence.Sequence(answer, prompt, new, sampling, own_seed, stop_token_ids, request.stop)
+        running = sequence.Sequence(answer, prompt, new, sampling, own_seed, stop_token_ids, request.stop)
+        started[answer.index] = running.choice.token_ids
+        return [running]
 
     def settle(count: int) -> None:
         nonlocal unsettled
@@ -136,7 +139,7 @@ def generate(
         try:
             with closing(engine.stream(tasks, 2, settle)) as stream:
                 for answer in stream:
-                    settle(budgets[answer.index] - len(answer.token_ids))
+                    settle(budgets[answer.index] - len(started.pop(answer.index, ())))
         except RuntimeError as error:  # the answers that are finished stay good
             settle(unsettled)
             for answer in answers:

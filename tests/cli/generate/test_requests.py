@@ -12,7 +12,7 @@ from prelayer.batch.answers import label_of
 from prelayer.batch.requests_file import Line, RequestsFile
 from prelayer.cli import main
 from prelayer.engine.model import loading
-from prelayer.engine.openai import parse_request
+from prelayer.engine.request.parser import RequestParser
 from safetensors.torch import save_file
 from support import FIXTURES
 from support.adapters import saved_adapter
@@ -20,6 +20,7 @@ from support.chats import asking
 from support.fuzzing import MAX_MESSAGE, fuzz, spoilt_json
 from transformers import AutoModelForImageTextToText
 
+parse_request = RequestParser().parse
 PLAIN = {"prompt": "w1 w2 w3"}
 
 
@@ -30,7 +31,7 @@ def plain_tokens(tiny_llava):
 
 
 def words(tokens):
-    return " ".join(f"w{token - 6}" for token in tokens)
+    return "".join(f" w{token - 6}" for token in tokens)
 
 
 def lines_of(path):
@@ -39,7 +40,7 @@ def lines_of(path):
 
 
 def test_ids_lengths_and_stops(serve, plain_tokens):
-    stop = words(plain_tokens[2:4])[1:]
+    stop = words(plain_tokens[2:4])[2:]
     lines = [
         PLAIN | {"id": "a"},
         PLAIN | {"id": 7, "max_tokens": 2.0},
@@ -80,7 +81,7 @@ def test_lines_of_an_openai_batch_file_are_answered_in_its_format(serve, plain_t
         line("b", "completions", prompt=[[7, 8, 9]]),
         line("c", "chat/completions", **chat),
         chat,
-        line("d", "chat/completions", **chat, n=2),
+        line("d", "chat/completions", **chat, echo=True),
         line("e", "embeddings", input="w1"),
         line("f", "chat/completions", **PLAIN),
     ]
@@ -98,8 +99,8 @@ def test_lines_of_an_openai_batch_file_are_answered_in_its_format(serve, plain_t
     assert second["response"]["body"]["choices"][0]["text"] == words(plain_tokens[:6])
     assert third["response"]["body"]["object"] == "chat.completion"
     assert third["response"]["body"]["choices"][0]["message"] == {"role": "assistant", "content": ours["text"]}
-    assert [(answer["custom_id"], answer["response"]) for answer in failed] == [("d", None), ("e", None), ("f", None)]
-    for answer, expected in zip(failed, ["n can only be 1", "'/v1/embeddings'", "messages go to"], strict=True):
+    assert [(answer["custom_id"], answer["response"]["status_code"]) for answer in failed] == [(c, 400) for c in "def"]
+    for answer, expected in zip(failed, ["echo can only be False", "'/v1/embeddings'", "messages go to"], strict=True):
         assert expected in answer["error"]["message"]
 
 

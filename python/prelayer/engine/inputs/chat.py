@@ -1,179 +1,182 @@
-"""Turns text and messages into token ids and pixels, with the model's tokenizer, chat template and processor."""
+"""Turns a prompt or messages into the model's inputs, with its tokenizer, chat template and processor."""
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import inspect
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
 
-from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import BatchEncoding, PreTrainedTokenizerBase, ProcessorMixin
 
 from prelayer._checks import show
+from prelayer._files import read_text
 from prelayer._text import shortened
-from prelayer.engine.inputs import decoding
-from prelayer.engine.inputs.media import Media, MediaReader
-from prelayer.engine.inputs.sources import open_source
-from prelayer.engine.request import Message, Part, Request
+from prelayer.engine.request.messages import Message, Part
+from prelayer.engine.request.schema import Request
 
-MAX_FILE_BYTES = {"image": 2**28, "video": 2**32}
+ReadPart = Callable[[Part], list[object]]  # what the processor takes for it: a file of several pages gives several
 
 _TRIAL_TEXT = 'it\'s\n"so"'  # which no repr or JSON leaves as it is
-_NOT_FOR_REQUESTS = {"return_tensors", "device", "data_format", "input_data_format", "video_metadata"}
 _PIECE = 2**16  # characters
 _MAX_TOKEN_LENGTH, _TOKENS_AT_CUT = 256, 32
+_SANITIZE = "sanitize_control_tokens"
 
 
-class _NamedError(ValueError):
+class NamedError(ValueError):
     """Its message needs no more words around it."""
 
 
-class _Video(str):
-    """Passes through the processor as a URL would, and comes to `_fetch_videos`."""
-
-    read: Callable[[decoding.FrameSampler | None], decoding.Video]
-
-
-def _fetch_videos(videos: list[_Video], sample_indices_fn: decoding.FrameSampler | None = None) -> object:
-    return list(zip(*(video.read(sample_indices_fn) for video in videos), strict=True))
+def template_text(given: str | os.PathLike[str]) -> str:
+    """A template itself, or the path of one."""
+    return (
+        given if isinstance(given, str) and ("{{" in given or "{%" in given) else read_text(Path(given), may_wait=True)
+    )
 
 
-class ChatReader:
-    """`processor` is a string for a model that has none, and says why."""
+class ChatTemplate:
+    """`template` stands in for the model's own."""
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        processor: ProcessorMixin | str,
-        media: MediaReader,
-        allows_remote: bool,
+        self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, template: str | None
     ) -> None:
-        self._tokenizer, self._processor, self._media, self._allows_remote = tokenizer, processor, media, allows_remote
-        self._takes_parts: dict[str, bool] = {}
+        self._tokenizer, self._processor = tokenizer, processor
+        own = getattr(processor, "chat_template", None)
+        self._templates = template or own or tokenizer.chat_template
+        self._for_text = processor if processor is not None and (template or own) else tokenizer
+        self._forms: dict[tuple[str, str], str] = {}
+        methods = (kind.apply_chat_template for kind in (PreTrainedTokenizerBase, ProcessorMixin))
+        self._reserved = {name for method in methods for name in inspect.signature(method).parameters} - {_SANITIZE}
 
-    def check(self, request: Request, max_length: int) -> None:
+    def check_length(self, request: Request, max_length: int) -> None:
         """Tokenizing takes a hundred times a text's memory. So a long one is first counted in pieces."""
         texts = [request.prompt or "", *(str(part.value) for part in request.parts if part.type == "text")]
-        if (size := sum(map(len, texts))) > _PIECE:
-            count, text = size // _MAX_TOKEN_LENGTH, "".join(texts)
-            for start in range(0, size if count <= max_length else 0, _PIECE):
-                piece = self._tokenizer.tokenize(text[start : start + _PIECE].encode(errors="replace").decode())
-                if (count := (count if start else 0) + len(piece) - _TOKENS_AT_CUT) > max_length:
-                    break
-            if count > max_length:
-                raise ValueError(f"the prompt's {size} characters are more than the limit of {max_length} tokens")
-        if kinds := {part.type for part in request.media}:
-            self._check_processor(sorted(kinds), request.mm_processor_kwargs)
+        others = (m.tool_calls or m.model_extra for m in request.messages or ())
+        texts += map(str, filter(None, (request.tools, request.documents, request.chat_template_kwargs, *others)))
+        if (size := sum(map(len, texts))) <= _PIECE:
+            return
+        text = "".join(texts).encode(errors="replace").decode()
+        pieces = (self._tokenizer.tokenize(text[start : start + _PIECE]) for start in range(0, size, _PIECE))
+        counts = itertools.accumulate(len(piece) - _TOKENS_AT_CUT for piece in pieces)
+        if size > max_length * _MAX_TOKEN_LENGTH or any(count > max_length for count in counts):
+            raise ValueError(f"the prompt's {size} characters are more than the limit of {max_length} tokens")
 
     def token_ids(self, request: Request) -> list[int]:
         """Of a request without media."""
         try:
             if request.messages is None:
-                return list(self._tokenizer(request.prompt)["input_ids"])
-            if getattr(self._processor, "chat_template", None) and self._reads_parts("user"):
-                return list(self._apply_template(request, lambda part: part.value)["input_ids"][0].tolist())
-            messages = [_as_dict(message, _joined(message)) for message in request.messages]
-            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-            return list(encoded["input_ids"])
+                adds = request.add_special_tokens is not False
+                return list(self._tokenizer(request.prompt, add_special_tokens=adds)["input_ids"])
+            template = self._template(request)
+            takes_parts = self._form(template, "user") == "parts"
+            encoded = self._apply(
+                self._for_text if takes_parts else self._tokenizer, template, request, lambda part: []
+            )
+            return list(encoded["input_ids"][0].tolist())
+        except NamedError:
+            raise
         except Exception as error:  # a chat template is a program, and may raise anything
             name = f"prompt {show(request.prompt)}" if request.messages is None else "messages"
             raise ValueError(f"{name} cannot be tokenized: {shortened(error)}") from error
 
-    def set_up_worker(self) -> None:
-        """These changes are for a process of our own."""
-        decoding.limit_resizing()
-        if videos := getattr(
-            self._processor, "video_processor", None
-        ):  # its decoder has no limits, and fetches any URL
-            videos.fetch_videos = _fetch_videos
+    def inputs(self, request: Request, read: ReadPart, options: Mapping[str, object]) -> BatchEncoding:
+        """What the processor gives for a request with media, under these `options` of its own."""
+        processor: ProcessorMixin = self._processor
+        if request.messages is not None and self._templates:
+            return self._apply(processor, self._template(request), request, read, processor_kwargs=dict(options))
+        if request.messages and ([m.role for m in request.messages] != ["user"] or "video" in _kinds(request.parts)):
+            self._template(request)
+        images = [image for part in request.media for image in read(part)]
+        text: str | None = request.prompt
+        if (
+            request.messages
+        ):  # models without a template, as for OCR, put the images first or write the prompt themselves
+            text, token = _joined(request.parts) or None, getattr(processor, "image_token", "")
+            text = text if text is None or token in text else f"{token}\n" * len(images) + text
+        more = {} if request.add_special_tokens is None else {"add_special_tokens": request.add_special_tokens}
+        return processor(text=text, images=images, return_tensors="pt", **options, **more)
 
-    def read_media(self, request: Request, folder: Path) -> tuple[list[int], Media | None]:
-        """Runs in a worker process."""
-        decoding.start_request()
-        try:
-            inputs = dict(self._apply_template(request, functools.partial(self._content, folder)))
-        except _NamedError:
-            raise
-        except Exception as error:
-            raise ValueError(
-                f"the model's processor cannot read the messages: {shortened(error) or repr(error)}"
-            ) from error
-        token_ids = inputs.pop("input_ids")[0].tolist()
-        return token_ids, self._media.read(token_ids, inputs)
+    def _template(self, request: Request) -> str:
+        if not (templates := self._templates):
+            raise NamedError("the model has no chat template: give it one, or give a prompt, with any images beside it")
+        if isinstance(templates, str):
+            return templates
+        return str(templates.get("tool_use" if request.tools else "default") or templates["default"])
 
-    def _check_processor(self, kinds: list[str], options: dict[str, object]) -> None:
-        """A processor passes over a kind of media, and an option, that it does not know."""
-        processor, known = self._processor, set()
-        if isinstance(processor, str):
-            raise ValueError(f"the request has {' and '.join(kinds)} parts, but {processor}")
-        for kind in ("image", "video"):
-            if (own := getattr(processor, f"{kind}_processor", None)) is not None:
-                known |= set(own.valid_kwargs.__annotations__) - _NOT_FOR_REQUESTS
-            elif kind in kinds:
-                raise ValueError(f"the request has {kind} parts, but {type(processor).__name__} reads none")
-        if unknown := sorted(set(options) - known):
-            raise ValueError(f"mm_processor_kwargs has {show(unknown[0])}; this model's are {', '.join(sorted(known))}")
-
-    def _reads_parts(self, role: str) -> bool:
-        """Some templates pass over content that is a string, and others print a list as Python would."""
-        role = role if role in ("system", "user", "tool") else "assistant"
-        if role not in self._takes_parts:
-            own, other = (
-                {"role": r, "content": [{"type": "text", "text": t}]} for r, t in ((role, _TRIAL_TEXT), ("user", "a"))
-            )
-            messages = [own] if role == "user" else [own, other] if role == "system" else [other, own]
-            try:
-                self._takes_parts[role] = _TRIAL_TEXT in self._template(messages)
-            except Exception:  # as when it adds the list to a string
-                self._takes_parts[role] = False
-        return self._takes_parts[role]
-
-    @property
-    def _template(self) -> Callable[..., Any]:
-        return getattr(self._processor, "apply_chat_template")  # type: ignore[no-any-return]  # noqa: B009
-
-    def _apply_template(self, request: Request, content_of: Callable[[Part], object]) -> BatchFeature:
-        messages = []
-        for message in request.messages or ():
-            if self._reads_parts(message.role):
-                messages.append(_as_dict(message, [{"type": p.type, p.type: content_of(p)} for p in message.content]))
-            elif all(part.type == "text" for part in message.content):
-                messages.append(_as_dict(message, _joined(message)))
-            else:
-                raise _NamedError(f"the model's chat template takes only text from the role {show(message.role)}")
-        options = {"processor_kwargs": dict(request.mm_processor_kwargs)} if request.media else {}
-        return self._template(
-            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
+    def _apply(
+        self,
+        owner: ProcessorMixin | PreTrainedTokenizerBase,
+        template: str,
+        request: Request,
+        read: ReadPart,
+        **more: object,
+    ) -> BatchEncoding:
+        """A user's text stays text: a control token that is typed in it is not taken for one."""
+        words = set(re.findall(r"\w+", template))
+        given = {"tools": request.tools, "documents": request.documents}
+        for name, value in (given | {"tool_calls": any(m.tool_calls for m in request.messages or ())}).items():
+            if value and name not in words and (name, request.tool_choice) != ("tools", "none"):
+                raise NamedError(f"the request has {name}, which the model's chat template would drop")
+        if reserved := sorted(self._reserved & request.chat_template_kwargs.keys()):
+            raise NamedError(f"chat_template_kwargs has {reserved[0]}, which is not the template's")
+        variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+        options = {n: v for n, v in (variables | request.chat_template_kwargs).items() if n in words or n == _SANITIZE}
+        continues, opens_turn = request.continue_final_message, request.add_generation_prompt
+        return owner.apply_chat_template(
+            [self._as_dict(template, words, message, read) for message in request.messages or ()],
+            chat_template=template,
+            add_generation_prompt=not continues if opens_turn is None else opens_turn,
+            continue_final_message=continues,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            **{name: value for name, value in given.items() if value},
+            **{_SANITIZE: True} | options | more,
         )
 
-    def _content(self, folder: Path, part: Part) -> object:
-        if not isinstance(part.value, str):
-            return decoding.as_shown(part.value)
-        if part.type == "image":
-            with self._opened(folder, part) as file:
-                return decoding.image(file)
-        if part.type == "video":
-            video = _Video("video")
-            video.read = functools.partial(self._video, folder, part)
-            return video
-        return part.value
+    def _as_dict(self, template: str, words: set[str], message: Message, read: ReadPart) -> dict[str, object]:
+        role = "system" if message.role == "developer" and "developer" not in words else message.role
+        form, content = self._form(template, role), list[dict[str, object]]()
+        if form == "dropped":
+            raise NamedError(f"the model's chat template would drop a message of the role {show(message.role)}")
+        if form == "string" and _kinds(message.content) - {"text"}:
+            raise NamedError(f"the model's chat template takes only text from the role {show(message.role)}")
+        for part in message.content:
+            content += [
+                {"type": part.type, part.type: x} for x in ([part.value] if part.type == "text" else read(part))
+            ]
+        fields = {"role": role, "content": content if form == "parts" else _joined(message.content)}
+        return fields | ({"tool_calls": message.tool_calls} if message.tool_calls else {}) | (message.model_extra or {})
 
-    def _video(self, folder: Path, part: Part, sample: decoding.FrameSampler | None) -> decoding.Video:
-        with self._opened(folder, part) as file:
-            return decoding.video(file, sample)
+    def _form(self, template: str, role: str) -> str:
+        """Some templates pass over content that is a string, print a list as Python would, or skip a role."""
+        if (form := self._forms.get((template, role))) is None:
+            as_parts, as_string = (self._shows(template, role, is_list) for is_list in (True, False))
+            form = "parts" if as_parts else "dropped" if as_parts is as_string is False else "string"
+            if len(self._forms) < 64:
+                self._forms[template, role] = form
+        return form
 
-    @contextmanager
-    def _opened(self, folder: Path, part: Part) -> Iterator[IO[bytes]]:
+    def _shows(self, template: str, role: str, is_list: bool) -> bool | None:
+        """None if the template raises, as when it adds a list to a string, or wants other messages around this one."""
+
+        def message(role: str, text: str, is_list: bool) -> dict[str, object]:
+            return {"role": role, "content": [{"type": "text", "text": text}] if is_list else text}
+
+        messages = [message(role, _TRIAL_TEXT, is_list)]
+        if role != "user":
+            question = message("user", "a", self._form(template, "user") == "parts")
+            messages.insert(role in ("system", "developer"), question)
         try:
-            with open_source(str(part.value), folder, MAX_FILE_BYTES[part.type], self._allows_remote) as file:
-                yield file
-        except Exception as error:  # each format's decoder has errors of its own
-            reason = shortened(getattr(error, "strerror", None) or error) or type(error).__name__
-            raise _NamedError(f"{part.type} {shortened(part.value, 200)!r} cannot be read: {reason}") from error
+            text = self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        except Exception:
+            return None
+        return _TRIAL_TEXT in text or (None if '"so' in text else False)  # it may be there, but quoted
 
 
-def _as_dict(message: Message, content: object) -> dict[str, object]:
-    return {"role": message.role, "content": content, **(message.model_extra or {})}
+def _kinds(parts: list[Part]) -> set[str]:
+    return {part.type for part in parts}
 
 
-def _joined(message: Message) -> str:
-    return "\n".join(str(part.value) for part in message.content)
+def _joined(parts: list[Part]) -> str:
+    return "\n".join(str(part.value) for part in parts if part.type == "text")

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable
 import torch
 
 from prelayer._text import describe
+from prelayer.engine.answer import Answer
 from prelayer.engine.cache.sizing import MAX_RUNNING
-from prelayer.engine.sequence import Answer, Sequence
+from prelayer.engine.sequence import Sequence
 
-Prepare = Callable[[], Sequence] | None
+Prepare = Callable[[], list[Sequence]] | None  # gives a sequence for each sample
 Task = tuple[Answer, Prepare]  # the answer to fill in, and what prepares its request unless that has an error already
 
 # Waiting a little keeps steps full, and alike from run to run. In seconds:
@@ -25,7 +26,7 @@ PAUSE = 0.02  # that a running engine waits for it, and any engine for the sourc
 @dataclasses.dataclass(eq=False)
 class _Entry:
     turn_ends: float
-    outcome: Sequence | Answer | None = None  # an Answer has an error
+    outcome: list[Sequence] | Answer | None = None  # an Answer has an error
 
 
 class Prefetcher:
@@ -54,9 +55,9 @@ class Prefetcher:
     def is_done(self) -> bool:
         return self._is_exhausted and not self._entries
 
-    def take(self, max_tokens: int, is_idle: bool) -> list[Sequence | Answer]:
+    def take(self, max_tokens: int, is_idle: bool) -> list[list[Sequence] | Answer]:
         """Prompts of about `max_tokens`, and errors. If the engine `is_idle`, it waits for at least one."""
-        taken: list[Sequence | Answer] = []
+        taken: list[list[Sequence] | Answer] = []
         until, num_tokens = time.monotonic() + (TURN if is_idle else PAUSE), 0
         with self._changed:
             while num_tokens < max_tokens and len(taken) < MAX_RUNNING and not self.is_done:
@@ -117,11 +118,11 @@ class Prefetcher:
             del started
 
     def _prepare(self, entry: _Entry, answer: Answer, prepare: Prepare) -> None:
-        outcome: Sequence | Answer = answer
+        outcome: list[Sequence] | Answer = answer
         try:
             outcome = prepare() if prepare else answer
         except BaseException as error:  # files, decoders and chat templates raise all kinds, and each is this request's
-            answer.error = describe(error) or type(error).__name__
+            answer.error, answer.choices = describe(error) or type(error).__name__, []
         with self._changed:
             entry.outcome = outcome
             self._num_tokens += _size(entry)
@@ -130,4 +131,4 @@ class Prefetcher:
 
 
 def _size(entry: _Entry) -> int:
-    return entry.outcome.prompt_len if isinstance(entry.outcome, Sequence) else 0
+    return entry.outcome[0].prompt_len if isinstance(entry.outcome, list) else 0

@@ -24,7 +24,8 @@ class PromptMaker:
         weight = model.get_input_embeddings().weight
         (self.vocab_size, self.hidden_size), self._dtype, self._device = weight.shape, weight.dtype, weight.device
         self._name, self._capabilities, self._sizes = type(model).__name__, capabilities, sizes
-        self.max_length = min(capabilities.max_length, sizes.cache_tokens)
+        self.max_length = min(capabilities.max_length, sizes.cache_tokens)  # of a prompt
+        self.max_total = min(capabilities.max_length, sizes.cache_tokens + 1)  # with its answer
         # On the host. Rows go to the device for the steps that compute them.
         config = PromptAdapterConfig(MAX_RUNNING, prompt_adapter_dtype=weight.dtype)
         self._adapters = LRUCacheWorkerPromptAdapterManager(MAX_RUNNING, 1, "cpu", config)

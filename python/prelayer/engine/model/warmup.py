@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prelayer.engine.answer import Answer
 from prelayer.engine.cache.sizing import MAX_RUNNING, Sizes
 from prelayer.engine.model import kernels, probe
 from prelayer.engine.model.probe import NUM_TOKENS, Capabilities, RefusalError, probe_ids
 from prelayer.engine.model_runner import ModelRunner
 from prelayer.engine.options import Options
 from prelayer.engine.scheduler import Scheduler
-from prelayer.engine.sequence import Answer, Prompt, Sequence
+from prelayer.engine.sequence import Prompt, Sequence
 
 
 def own_logits(model: PreTrainedModel) -> Tensor:

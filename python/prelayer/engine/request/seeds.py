@@ -6,7 +6,7 @@ import secrets
 from collections import Counter
 
 from prelayer._checks import bounded
-from prelayer.engine.request import Request
+from prelayer.engine.request.schema import Request
 
 
 class Seeds:
@@ -22,7 +22,7 @@ class Seeds:
         if request.is_greedy or request.id is not None or self._seed is None:
             return self.derive(request.id)
         fields = json.dumps(
-            request.model_dump(exclude_defaults=True, exclude={"metadata"}), sort_keys=True, default=_kind
+            request.model_dump(exclude_defaults=True, exclude={"metadata", "model"}), sort_keys=True, default=_kind
         )
         self._counts[digest := self.derive(fields)] += 1  # equal requests sample differently
         return self.derive((digest, self._counts[digest]))
@@ -34,4 +34,4 @@ class Seeds:
 
 
 def _kind(value: object) -> str:
-    return type(value).__name__
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else type(value).__name__

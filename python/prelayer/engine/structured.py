@@ -1,0 +1,75 @@
+"""Constrained decoding, on llguidance: a matcher for each sequence, and the masks of a step."""
+
+import functools
+import threading
+from typing import NamedTuple
+
+import llguidance.hf
+import llguidance.torch
+import torch
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from prelayer._text import shortened
+
+
+class Guide(NamedTuple):
+    """Where one sequence stands in its grammar."""
+
+    matcher: LLMatcher
+    vocab_size: int
+
+    def is_complete_after(self, token: int) -> bool:
+        if not self.matcher.consume_token(token):
+            raise ValueError(self.failure)
+        return self.matcher.is_stopped()
+
+    @property
+    def failure(self) -> str:
+        return f"its grammar failed: {shortened(self.matcher.get_error().strip().splitlines()[0], 300)}"
+
+
+class Grammars:
+    """Any thread may ask for a guide. The first takes about a second, to index the vocabulary."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: frozenset[int], vocab_size: int) -> None:
+        self._tokenizer, self._eos_token_ids, self._vocab_size = tokenizer, sorted(eos_token_ids), vocab_size
+        self._lock, self._compiled = threading.Lock(), functools.lru_cache(64)(self._compile)
+
+    def guide(self, grammar: str) -> Guide:
+        with self._lock:
+            return Guide(self._compiled(grammar).deep_copy(), self._vocabulary.vocab_size)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if (matcher := LLMatcher(self._vocabulary, grammar, log_level=0)).is_error():
+            raise ValueError(f"its grammar cannot be compiled: {shortened(matcher.get_error(), 300)}")
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        try:
+            size = max(self._vocab_size, len(self._tokenizer))
+            return llguidance.hf.from_tokenizer(self._tokenizer, size, self._eos_token_ids or None)
+        except ValueError as error:
+            raise ValueError(
+                f"the model's tokenizer cannot be used under a grammar: {shortened(error, 300)}"
+            ) from error
+
+
+def mask_(scores: Tensor, guides: dict[int, Guide]) -> None:
+    """Sets the scores that each row's guide rules out to -inf. The masks are made in parallel, as the GPU runs."""
+    shape = len(scores), -(-next(iter(guides.values())).vocab_size // 32)
+    words = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=scores.is_cuda)
+    if len(guides) < len(scores):
+        words.numpy().fill(-1)
+    llguidance.torch.fill_next_token_bitmask_par(_executor(), [(g.matcher, row) for row, g in guides.items()], words)
+    octets = words.to(scores.device, non_blocking=True).view(torch.uint8)
+    shifts = torch.arange(8, dtype=torch.uint8, device=scores.device)
+    is_ruled_out = (~octets[..., None] >> shifts).bitwise_and_(1).view(torch.bool)
+    scores.masked_fill_(is_ruled_out.flatten(1)[:, : scores.size(1)], -torch.inf)
+
+
+@functools.cache
+def _executor() -> LLExecutor:
+    return LLExecutor()

@@ -1,6 +1,6 @@
 """Whole jobs: `generate` beside one padded `model.generate` and the hardware's floor, and the command over many files.
 
-PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "peft", "files" and "stream".
+PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "peft", "fields", "files" and "stream".
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ import peft
 import torch
 from PIL import Image
 from prelayer import PromptAdapterRequest
+from prelayer.engine import LLM
 from prelayer.engine.model.context import without_cudnn_attention
 from prelayer.integrations.serving import Request, generate
 from torch.nn.utils.rnn import pad_sequence
@@ -31,7 +32,7 @@ from benchmarks.timing import Call, Figure, seconds_of
 from examples.tiny_folder import WORDS, save_tiny_llava
 
 ROUNDS, NUM_ADAPTERS = 3, 64
-PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,files,stream").split(",")
+PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,fields,files,stream").split(",")
 
 
 def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
@@ -112,6 +113,32 @@ def race_text(device: torch.device, folder: Path) -> Iterator[Figure]:
     yield from race(f"text, {NUM_ADAPTERS} soft prompts", contenders)
 
 
+def race_fields(device: torch.device) -> Iterator[Figure]:
+    """The text job on one `LLM`, with the same field on every request. No prompt comes twice."""
+    model, requests = jobs.text_job(device)
+    item = {"name": {"type": "string", "maxLength": 40}, "count": {"type": "integer"}, "paid": {"type": "boolean"}}
+    schema = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": item, "required": [*item]}}
+    fields = {
+        "prelayer": {},
+        "a schema": {"structured_outputs": {"json": schema}},
+        "top_logprobs 5": {"top_logprobs": 5},
+        "repetition_penalty": {"repetition_penalty": 1.05},
+        "top_p and top_k": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    }
+
+    def job(more: dict[str, Any]) -> None:
+        first = random.sample(range(40_000), len(requests))
+        lines = [{"prompt_token_ids": [i, *r.token_ids[1:]], **more} for i, r in zip(first, requests, strict=True)]
+        for answer, request in zip(llm.generate(lines), requests, strict=True):
+            if len(answer.token_ids) != request.max_new_tokens:
+                raise RuntimeError(f"a request got {len(answer.token_ids)} tokens: {answer.error}")
+
+    tokenizer = jobs.random_tokenizer(model.config.vocab_size)
+    with LLM(model, tokenizer, max_new_tokens=requests[0].max_new_tokens, ignore_eos=True) as llm:
+        job(fields["a schema"])  # which indexes the vocabulary
+        yield from race("text, on one LLM", {name: (functools.partial(job, f), ROUNDS) for name, f in fields.items()})
+
+
 def with_peft(model: Any, requests: list[Request], adapters: list[PromptAdapterRequest]) -> Call:
     """A padded batch for each adapter, all of which are loaded beforehand."""
     first, *others = ((str(a.prompt_adapter_local_path), a.prompt_adapter_name) for a in adapters)
@@ -179,6 +206,8 @@ def run(device: torch.device) -> Iterator[Figure]:
                 yield from race_images(device)
             if "text" in PARTS:
                 yield from race_text(device, Path(folder))
+            if device.type == "cuda" and "fields" in PARTS:
+                yield from race_fields(device)
             if device.type == "cpu" and "files" in PARTS:
                 yield from measure_files(device, Path(folder))
             if device.type == "cpu" and "stream" in PARTS:

@@ -1,11 +1,13 @@
 """The whole jobs that `generate` is timed on, with random models of real shapes, and the least that each can take."""
 
 import random
+import string
 from typing import Any
 
 import torch
 import transformers
 from prelayer.integrations.serving import Request
+from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.timing import seconds_of
 
@@ -64,6 +66,16 @@ def text_job(device: torch.device) -> tuple[Any, list[Request]]:
     random.seed(0)
     requests = [Request(_words(random.randint(*lengths)), max_new_tokens=new) for _ in range(count)]
     return _model(transformers.AutoModelForCausalLM, config, device), requests
+
+
+def random_tokenizer(size: int) -> Any:
+    """Byte-level, with words of 2 to 10 random letters, half of them after a space."""
+    vocabulary = dict.fromkeys(sorted(ByteLevel.alphabet()))
+    while len(vocabulary) < size - 1:
+        vocabulary[
+            random.choice(["", "Ġ"]) + "".join(random.choices(string.ascii_lowercase, k=random.randint(2, 10)))
+        ] = None
+    return transformers.Qwen2Tokenizer({word: i for i, word in enumerate([*vocabulary, "<|endoftext|>"])}, [])
 
 
 def floor_parts(model: Any, requests: list[Request]) -> dict[str, float]:

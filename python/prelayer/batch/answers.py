@@ -1,15 +1,21 @@
 """The form of an answer: ours, OpenAI's for a line of a batch file, or text for a person."""
 
+import json
 import textwrap
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from prelayer._text import one_line, printable, shortened
+from prelayer.batch.keys import BATCH_ID, Key
 from prelayer.batch.openai import outcome_of
 from prelayer.engine import Answer, Choice
 from prelayer.engine.request.parser import Endpoint
 from prelayer.engine.request.schema import Request
 
-BATCH_ID = "batch_req_"
+Record = dict[str, object]
+
+_SAMPLE_FIELDS = ("token_ids", "text", "finish_reason", "logprobs")
+RECORD_FIELDS = ("key", "line", "id", *_SAMPLE_FIELDS, "prompt_tokens", "choices", "error", "custom_id", "response")
 
 
 class Origin(NamedTuple):
@@ -17,7 +23,8 @@ class Origin(NamedTuple):
 
     ordinal: int  # among the requests, from 1
     line: int
-    key: str  # stands for the line and for the settings that bear on its answer
+    key: Key
+    columns: Mapping[str, object] = {}
     endpoint: Endpoint | None = None  # set for a line of a batch file
     label: str = "unread"
 
@@ -33,29 +40,33 @@ def label_of(request: Request) -> str:
 
 def for_person(origin: Origin, answer: Answer) -> str:
     name = origin.ordinal if answer.id is None else answer.id
-    text = "\n---\n".join(choice.text for choice in answer.choices) if answer.error is None else "(failed)"
+    text = (
+        "\n---\n".join(choice.text for choice in answer.choices) if answer.error is None else f"(failed) {answer.error}"
+    )
     return one_line(f"[{name}] {origin.label}") + "\n" + printable(textwrap.indent(text, "    "))
 
 
-def record_of(origin: Origin, answer: Answer, model: str, with_key: bool) -> dict[str, object]:
+def heading_of(origin: Origin, answer: Answer) -> Record:
+    """What a record repeats from its request, and not from the model."""
     if origin.endpoint:
-        return {"id": BATCH_ID + origin.key, "custom_id": answer.id} | outcome_of(
-            answer, origin.endpoint, origin.key, model
-        )
-    record: dict[str, object] = {"key": origin.key} if with_key else {}
-    record |= {"line": origin.line, "id": answer.id} | (
-        {} if answer.metadata is None else {"metadata": answer.metadata}
-    )
+        return {"id": f"{BATCH_ID}{origin.key}", "custom_id": answer.id, **origin.columns}
+    metadata = {} if answer.metadata is None else {"metadata": answer.metadata}
+    return {"key": str(origin.key), "line": origin.line, "id": answer.id, **metadata, **origin.columns}
+
+
+def record_of(origin: Origin, answer: Answer, model: str) -> Record:
+    record = heading_of(origin, answer)
+    if origin.endpoint:
+        return record | outcome_of(answer, origin.endpoint, origin.key.request, model)
     if answer.error is not None:
         return record | {"error": answer.error}
     record |= _sample(answer) | {"prompt_tokens": answer.prompt_tokens}
     return record | ({"choices": [*map(_sample, answer.choices)]} if len(answer.choices) > 1 else {})
 
 
-def _sample(choice: Choice) -> dict[str, object]:
-    fields: dict[str, object] = {
-        "token_ids": choice.token_ids,
-        "text": choice.text,
-        "finish_reason": choice.finish_reason,
-    }
-    return fields | ({} if choice.logprobs is None else {"logprobs": choice.logprobs})
+def line_of(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _sample(choice: Choice) -> Record:
+    return {name: value for name in _SAMPLE_FIELDS if (value := getattr(choice, name)) is not None}

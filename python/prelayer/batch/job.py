@@ -1,150 +1,124 @@
-"""Answers a file of requests: reads lines as their turn nears, and writes each answer when it is done."""
+"""A job hands out the requests that have no answer yet, and writes their answers. It does not know who answers."""
 
-import dataclasses
-import hashlib
-import json
-import os
-import time
-from collections.abc import Iterator
-from contextlib import closing
-from pathlib import Path
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from tqdm import tqdm
 
-from prelayer._text import describe, note, shortened
-from prelayer.batch.answers import Origin, label_of
-from prelayer.batch.outputs import AnswerFile, Printer
-from prelayer.batch.requests_file import Line, RequestsFile
-from prelayer.engine import LLM, Answer
-from prelayer.engine.model.loading import device_of
-from prelayer.engine.request.parser import RequestParser, endpoint_of, id_of
+from prelayer._text import shortened
+from prelayer.batch.answer_file import AnswerFile
+from prelayer.batch.answers import Origin, label_of, line_of, record_of
+from prelayer.batch.checks import Checker
+from prelayer.batch.contents import FileFinder, Files
+from prelayer.batch.keys import Key, digest_of
+from prelayer.batch.model_identity import ModelIdentity
+from prelayer.batch.printer import Printer
+from prelayer.batch.progress import Progress
+from prelayer.batch.resume import Resumption
+from prelayer.batch.settings import Settings
+from prelayer.batch.source import Entry, Source
+from prelayer.engine import Answer
+from prelayer.engine.request.parser import Endpoint, endpoint_of, id_of
 from prelayer.engine.request.schema import Request
-from prelayer.engine.request.seeds import Seeds
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The keywords of `LLM` that the command has flags for."""
+class Job:
+    def __init__(
+        self, settings: Settings, task_ids: Mapping[str, int], source: Source, output: AnswerFile | Printer
+    ) -> None:
+        self._settings, self._source, self._output = settings, source, output
+        self._checker, self._finder = Checker(settings, task_ids), FileFinder(source.folder)
+        self._location = digest_of(source.location)
+        self.progress = Progress(source.count)
+        # By the entries' numbers:
+        self._pending: dict[int, tuple[Key, int]] = {}  # with its seed
+        self._errors: dict[int, str] = {}
+        self._usual_endpoint: Endpoint | None = None
+        self._open: dict[int, tuple[Origin, Files]] = {}  # by the index of the answer
 
-    model: str
-    device: str | None
-    dtype: str
-    max_new_tokens: int
-    seed: int | None
-    ignore_eos: bool
-    allow_remote_media: bool
-    max_batch_tokens: int | None
-    max_cache_tokens: int | None
-    max_adapters: int
-    compile: bool
+    @functools.cached_property
+    def model(self) -> ModelIdentity:
+        return ModelIdentity(self._settings)
 
-    def key(self, line: Line) -> str:
-        model = os.path.realpath(self.model) if os.path.isdir(self.model) else self.model
-        settled = json.dumps([model, self.dtype, self.max_new_tokens, self.ignore_eos, self.seed, line.text.strip()])
-        return f"{line.number}-{hashlib.sha256(settled.encode()).hexdigest()[:16]}"
+    def check(self) -> None:
+        """Reads every entry, and keeps the earlier answers that hold. Raises if the output is not this job's."""
+        endpoints: Counter[Endpoint | None] = Counter()
+        with self._resumption() as earlier:
+            for ordinal, entry in enumerate(self._source.entries(), start=1):
+                self._check(ordinal, entry, earlier)
+                endpoints[endpoint_of(entry.fields)] += bool(entry.fields)
+                self.progress.num_checked += 1
+            if earlier:
+                earlier.commit()
+        self._usual_endpoint = endpoints.most_common(1)[0][0]
 
+    def write_errors(self) -> None:
+        for ordinal, entry in enumerate(self._source.entries() if self._errors else (), start=1):
+            if (error := self._errors.pop(entry.number, None)) is not None:
+                origin = self._origin(ordinal, entry, Key(digest_of(entry.number, 10)))
+                self._write(origin, Answer(-1, id_of(entry.fields), metadata=entry.fields.get("metadata"), error=error))
+        self.progress.errors.sum_up()
 
-def answer_file(settings: Settings, path: Path, output_path: Path | None, as_json: bool) -> int:
-    """Returns the exit status."""
-    settings = dataclasses.replace(settings, device=str(device_of(settings.device)))
-    with RequestsFile(path) as requests:
-        output: AnswerFile | Printer = Printer(settings.model, as_json)
-        if output_path is not None:
-            output = AnswerFile(output_path, settings.model, set(map(settings.key, requests)), path.name)
-        job = _Job(settings, requests, output)
-        try:
-            job.serve_and_close()
-        except KeyboardInterrupt:
-            job.report("Stopped", output_path)
-            raise
-        except BrokenPipeError:
-            raise
-        except (OSError, RuntimeError) as error:
-            note(f"prelayer: error: {describe(error)}")
-            job.report("Stopped", output_path)
-            return 1
-    job.report("Done", output_path)
-    return int(job.num_failed > 0)
-
-
-class _Job:
-    def __init__(self, settings: Settings, requests: RequestsFile, output: AnswerFile | Printer) -> None:
-        self._settings, self._requests, self._output = settings, requests, output
-        self._open: dict[int, Origin] = {}  # by the index of the answer
-        self._num_answered = self.num_failed = self._num_prompt_tokens = self._num_new_tokens = 0
-        self._start: float | None = None
-
-    def serve_and_close(self) -> None:
-        is_cut_short = True
-        try:
-            self._serve()
-            is_cut_short = False
-        finally:
-            self._output.close(is_cut_short)
-
-    def report(self, outcome: str, output_path: Path | None) -> None:
-        num_earlier = len(self._output.done)
-        num_left = self._requests.count - num_earlier - self._num_answered - self.num_failed
-        counts = [f"{self._num_answered} answered", f"{self.num_failed} failed"]
-        counts += [f"{n} {what}" for n, what in ((num_earlier, "answered before"), (num_left, "left")) if n]
-        speed = ""
-        if self._start is not None:
-            seconds, new = time.perf_counter() - self._start, self._num_new_tokens
-            tokens = f"{self._num_prompt_tokens} prompt tokens and {new} new"
-            speed = f"; {tokens} in {seconds:.1f} s, {new / seconds:.1f} new tokens/s"
-        if num_left and output_path is None:
-            note("The finished answers are printed. With --output FILE, a job can go on from where it stopped.")
-        elif num_left:
-            note(f"The finished answers are in {output_path}. Run the same command to go on.")
-        note(f"{outcome}: {', '.join(counts)}{speed}")
-
-    def _serve(self) -> None:
-        for origin, outcome in self._lines():  # a bad line is reported before the model loads
-            if isinstance(outcome, Answer):
-                self._write(origin, outcome)
-        if not (count := self._requests.count - len(self._output.done) - self.num_failed):
-            return
-        note(f"Loading {self._settings.model} on {self._settings.device}")
-        with LLM(**vars(self._settings), base_dir=self._requests.folder) as llm:
-            self._start = time.perf_counter()
-            with (
-                tqdm(total=count, unit="request", disable=None, leave=False, miniters=0) as self._bar,
-                closing(llm.stream(self._good_requests(), on_tokens=self._count_tokens)) as answers,
-            ):
-                for answer in answers:
-                    with tqdm.external_write_mode():
-                        self._write(self._open.pop(answer.index), answer)
-                    self._bar.update()
-
-    def _lines(self) -> Iterator[tuple[Origin, Request | Answer]]:
-        """Those that have no answer yet. An Answer has the error of a bad one."""
-        seeds, parser = Seeds(self._settings.seed), RequestParser()
-        for ordinal, line in enumerate(self._requests, start=1):
-            origin, fields = Origin(ordinal, line.number, self._settings.key(line)), {}
-            try:
-                outcome: Request | Answer = (request := parser.parse(fields := line.fields()))
-                request.seed, origin = seeds.of(request), origin._replace(label=label_of(request))
-            except ValueError as error:
-                outcome = Answer(-1, id_of(fields), metadata=fields.get("metadata"), error=str(error))
-            if origin.key not in self._output.done:
-                yield origin._replace(endpoint=endpoint_of(fields)), outcome
-
-    def _good_requests(self) -> Iterator[Request]:
-        good = ((origin, outcome) for origin, outcome in self._lines() if isinstance(outcome, Request))
-        for index, (origin, request) in enumerate(good):
-            self._open[index] = origin
+    def requests(self) -> Iterator[Request]:
+        """Each with its seed. Another thread may read them."""
+        numbered = enumerate(self._source.entries(), start=1)
+        for index, (ordinal, entry) in enumerate(pair for pair in numbered if pair[1].number in self._pending):
+            request, files = self._checker.parse(entry), Files(None)
+            key, request.seed = self._pending.pop(entry.number)
+            if isinstance(self._output, AnswerFile):
+                (files := self._finder.of(request)).read_ahead()
+            self._open[index] = self._origin(ordinal, entry, key)._replace(label=label_of(request)), files
             yield request
 
-    def _count_tokens(self, count: int) -> None:
-        self._num_new_tokens += count
-        self._bar.set_postfix_str(f"{self._num_new_tokens} new tokens", refresh=False)
-        self._bar.update(0)
+    def record(self, answer: Answer) -> None:
+        """`answer.index` counts what `requests` gave."""
+        origin, files = self._open.pop(answer.index)
+        if isinstance(self._output, AnswerFile) and answer.error is None:
+            key, model = origin.key, self.model
+            key = Key(
+                key.request, self._location, model.digest, model.stamp, files.content(), files.stamp, key.max_tokens
+            )
+            origin = origin._replace(key=key)
+        with tqdm.external_write_mode():
+            self._write(origin, answer)
+
+    def _resumption(self) -> contextlib.AbstractContextManager[Resumption | None]:
+        if isinstance(self._output, Printer):
+            return contextlib.nullcontext()
+        return Resumption(self._output, self._source, self._settings, lambda: self.model)
+
+    def _check(self, ordinal: int, entry: Entry, earlier: Resumption | None) -> None:
+        if earlier:
+            earlier.notice(entry)
+        try:
+            request = self._checker.parse(entry)
+            key, seed = self._checker.identify(entry, request, self._source.unit)
+        except (RecursionError, ValueError) as error:
+            self._errors[entry.number] = sys.intern(shortened(error, 2000))
+            return
+        if earlier and (stored := earlier.claim(entry, self._origin(ordinal, entry, key), request)):
+            self.progress.num_earlier += 1
+            self.progress.num_cut += stored.is_cut
+        else:
+            self._pending[entry.number] = key, seed
+
+    def _origin(self, ordinal: int, entry: Entry, key: Key) -> Origin:
+        endpoint = self._usual_endpoint if entry.error and not entry.fields else endpoint_of(entry.fields)
+        has_batch_form = isinstance(self._output, Printer) or self._output.has_batch_form
+        return Origin(ordinal, entry.number, key, entry.columns, endpoint if has_batch_form else None)
 
     def _write(self, origin: Origin, answer: Answer) -> None:
         if answer.error is not None:
-            answer.error = f"{self._requests.path.name}, line {origin.line}: {shortened(answer.error, 2000)}"
-            note(f"prelayer: error: {answer.error}")
-        self._output.write(origin, answer)
-        self._num_answered += answer.error is None
-        self.num_failed += answer.error is not None
-        self._num_prompt_tokens += answer.prompt_tokens
+            where, message = f"{self._source.name}, {self._source.unit} {origin.line}", shortened(answer.error, 2000)
+            self.progress.errors.add(where, message)
+            answer.error = f"{where}: {message}"
+        if isinstance(self._output, Printer):
+            self._output.write(origin, answer)
+        else:
+            self._output.append(line_of(record_of(origin, answer, self._settings.model)))
+        self.progress.add(answer)
+        if isinstance(self._output, AnswerFile):
+            self._output.check()

@@ -1,19 +1,21 @@
-"""The lines of a requests file. It is read twice, to count and to serve, and never held whole."""
+"""The lines of a requests file."""
 
 import contextlib
 import io
 import json
-import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from prelayer._files import check_size, parse_object
+from prelayer.batch.source import MAX_REQUESTS, Entry, Source, version_of
 
-MAX_BYTES, MAX_LINES, MAX_LINE_LENGTH = 2**30, 2**20, 2**27
+MAX_BYTES, MAX_LINE_LENGTH = 2**30, 2**27
 
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*(?:"([^"\\]{0,1000})")?')
 
 
 class Line(NamedTuple):
@@ -30,20 +32,20 @@ class Line(NamedTuple):
         return parse_object(self.text, "the request")
 
 
-class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
+class RequestsFile(Source):
     """Raises only if the file as a whole is unusable. Iterating skips blank lines."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        is_stream = not path.is_file() or path.absolute().parent in _STREAM_FOLDERS
-        self.folder = Path() if is_stream else path.parent  # which its paths start from
+        self._is_stream = is_stream = not path.is_file() or path.absolute().parent in _STREAM_FOLDERS
+        self.folder = Path() if is_stream else path.parent
         with contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
             if is_stream:
                 file = self._copy(file, stack.enter_context(tempfile.TemporaryFile()))
             check_size(file.seek(0, io.SEEK_END), MAX_BYTES, path)
             file.seek(0)
-            self._first_stamp = _stamp(file)
+            self._version = version_of(file)
             self._text = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "surrogateescape")
             self.count = sum(1 for _ in self)
             self._check_is_requests()
@@ -52,6 +54,19 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
+    @property
+    def location(self) -> str:
+        return f"a pipe in {Path.cwd()}" if self._is_stream else super().location
+
+    def entries(self) -> Iterator[Entry]:
+        for line in self:
+            try:
+                entry = Entry(line.number, line.fields(), text=line.text)
+            except ValueError as error:  # a script looks its failures up by their custom_id
+                found = _CUSTOM_ID.search(line.text)
+                entry = Entry(line.number, {"custom_id": found[1]} if found else {}, str(error))
+            yield entry
+
     def __iter__(self) -> Iterator[Line]:
         self._text.seek(0)
         try:
@@ -59,8 +74,8 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
                 rest = text
                 while rest and not rest.endswith("\n"):
                     rest = self._read_part()
-                if number > MAX_LINES:
-                    raise ValueError(f"{self.path} has more than the limit of {MAX_LINES} lines")
+                if number > MAX_REQUESTS:
+                    raise ValueError(f"{self.path} has more than the limit of {MAX_REQUESTS} lines")
                 if text.lstrip("\ufeff").strip():  # files joined end to end have a mark at each seam
                     self._check_unchanged()
                     yield Line(number, text.lstrip("\ufeff").rstrip("\n"))
@@ -69,7 +84,7 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
             raise ValueError(f"{self.path} is not valid {error.encoding} text; save it as UTF-8") from None
 
     def _check_unchanged(self) -> None:
-        if _stamp(self._text) != self._first_stamp:
+        if version_of(self._text) != self._version:
             raise OSError(f"{self.path} changed while the job was reading it")
 
     def _read_part(self) -> str:
@@ -89,11 +104,6 @@ class RequestsFile(contextlib.AbstractContextManager["RequestsFile"]):
                 raise ValueError(
                     f"{self.path} is one JSON value over several lines; write each request as an object on one line"
                 )
-
-
-def _stamp(file: IO[bytes] | IO[str]) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
 
 
 def _is_json(text: str) -> bool:

@@ -5,9 +5,11 @@ import os
 import shutil
 import struct
 import threading
+import time
 
 import pytest
 import torch
+from prelayer.batch import progress
 from prelayer.batch.answers import label_of
 from prelayer.batch.requests_file import Line, RequestsFile
 from prelayer.cli import main
@@ -60,7 +62,8 @@ def test_ids_lengths_and_stops(serve, plain_tokens):
         "error": "requests.jsonl, line 5: prompt must be a valid string, got 5",
     }
     assert status == 1
-    assert err.splitlines()[-1].startswith("Done: 4 answered, 1 failed; 12 prompt tokens and 24 new in ")
+    counts = "4 answered, 1 failed; 3 cut at their length limit; 12 prompt tokens and 24 new in "
+    assert err.splitlines()[-1].startswith(f"Done: {counts}")
     assert err.endswith(" new tokens/s\n")
 
 
@@ -231,6 +234,11 @@ def test_a_huge_embeddings_file_is_refused_by_its_header(serve, tmp_path):
         (["--requests", "nowhere.jsonl"], "nowhere.jsonl: No such file"),
         (["--device", "gpu"], "device must name a CPU or CUDA device, got 'gpu'"),
         (["--model", str(FIXTURES)], f"model {FIXTURES} cannot be loaded"),
+        (["--requests", str(FIXTURES)], "is a folder; for one of images, give --images"),
+        (["--defaults", '{"temprature": 1}'], "--defaults: unknown field 'temprature'; did you mean temperature?"),
+        (["--prompt-adapters", "a=./nowhere"], "--prompt-adapters a=./nowhere: nowhere: no such adapter folder"),
+        (["--chat-template", "nowhere"], "--chat-template nowhere: No such file"),
+        (["--chat-template", os.devnull], f"--chat-template {os.devnull} holds no Jinja template"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(capsys, flags, expected):
@@ -261,3 +269,63 @@ def test_a_file_that_changes_under_the_job_stops_it(serve, tmp_path, monkeypatch
     status, answers, err = serve([PLAIN] * 3)
     assert (status, answers) == (1, [])
     assert "requests.jsonl changed while the job was reading it" in err
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        (["--images", "scans"], "--images scans needs --prompt TEXT"),
+        (["--prompt", "Why?"], "--prompt 'Why?' goes with --images"),
+        (["--images", "a", "--requests", "b"], "not allowed with"),
+        (["--defaults", "{n: 1}"], "--defaults: '{n: 1}': not valid JSON"),
+        (["--prompt-adapters", "a"], "must be NAME=PATH, got 'a'"),
+    ],
+)
+def test_a_bad_flag_gives_status_2(capsys, flags, expected):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *flags])
+    assert expected in capsys.readouterr().err
+
+
+def test_defaults_adapters_by_name_and_a_template(serve, tmp_path, plain_tokens):
+    folder = saved_adapter(tmp_path, 1, torch.randn(2, 64)).prompt_adapter_local_path
+    (tmp_path / "template").write_text("{{ messages[0].content[0].text }} w3", encoding="utf-16")
+    chat = {"messages": [{"role": "user", "content": "w1 w2"}]}
+    lines = [chat, PLAIN | {"max_tokens": 2}, PLAIN | {"model": "mine"}, PLAIN | {"adapter": folder}]
+    flags = "--defaults", '{"max_tokens": 4}', "--chat-template", tmp_path / "template"
+    _, (templated, own, named, direct), _ = serve(lines, *flags, "--prompt-adapters", f"mine={folder}")
+    assert (templated["token_ids"], own["token_ids"]) == (plain_tokens[:4], plain_tokens[:2])
+    assert (named["prompt_tokens"], named["token_ids"]) == (5, direct["token_ids"])
+    assert "given twice" in serve(None, "--prompt-adapters", f"a={folder}", f"a={folder}")[2]
+
+
+def test_repeated_errors_are_grouped_and_no_model_is_loaded_for_them(serve, tmp_path):
+    lines = [PLAIN | {"colour": i} for i in range(2000)] + [{"prompt": i} for i in range(50)]
+    status, answers, err = serve(lines, "--model", tmp_path / "absent")
+    assert (status, [answer["line"] for answer in answers]) == (1, [*range(1, 2051)])
+    assert answers[1999]["error"] == "requests.jsonl, line 2000: unknown field 'colour'"
+    assert [line.removeprefix("prelayer: error: ") for line in err.splitlines()] == [
+        "requests.jsonl, line 1: unknown field 'colour'",
+        *(f"requests.jsonl, line {2001 + i}: prompt must be a valid string, got {i}" for i in range(3)),
+        "1999 more failed like requests.jsonl, line 1",
+        "47 more failed like requests.jsonl, line 2001",
+        "Done: 0 answered, 2050 failed",
+    ]
+
+
+def test_a_batch_file_s_repeated_and_unreadable_lines_fail_in_its_form(serve):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": PLAIN}
+    _, answers, _ = serve(["oops", line, line, json.dumps(line | {"custom_id": "b"})[:-9]])
+    outcomes = [(answer["custom_id"], answer["response"]["status_code"]) for answer in answers]
+    assert outcomes == [(None, 400), ("a", 200), ("a", 400), ("b", 400)]
+    assert answers[2]["error"]["message"] == "requests.jsonl, line 3: custom_id 'a' is repeated: line 2 has it too"
+    assert len({answer["id"] for answer in answers}) == 4
+
+
+def test_a_log_gets_lines_of_progress_while_nothing_is_answered(serve, monkeypatch):
+    load = loading.load
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.05)
+    monkeypatch.setattr(loading, "load", lambda *a: (time.sleep(0.3), load(*a))[1])
+    lines = serve([PLAIN] * 2)[2].splitlines()
+    assert "So far: 0 answered, 0 failed, 2 left" in lines
+    assert lines[-1].startswith("Done: 2 answered")

@@ -7,10 +7,11 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from prelayer import InputState
-from prelayer.batch import outputs
+from prelayer.batch import answer_file, printer
 
 LINES = [{"id": i, "prompt": f"w{i}", "max_tokens": count} for i, count in enumerate([2, 30, 3, 40])]
 LINES.append({"custom_id": "4", "method": "POST", "url": "/v1/completions", "body": {"prompt": "w4", "max_tokens": 4}})
@@ -71,10 +72,10 @@ def test_a_signal_keeps_what_is_finished_and_says_how_to_go_on(serve, tmp_path, 
     status, printed, err = serve(None, "--output", output)
     assert (status, printed, list(texts(read(output)))) == (128 + number, [], [0, 2, 4])
     assert "Run the same command to go on" in err
-    assert err.splitlines()[-1].startswith("Stopped: 3 answered, 0 failed, 2 left; ")
+    assert err.splitlines()[-1].startswith("Stopped: 3 answered, 0 failed, 2 left; 3 cut at their length limit; ")
     status, _, err = serve(None, "--output", output)
     assert (status, texts(read(output)), signal.getsignal(signal.SIGTERM)) == (0, expected, handler)
-    assert "Done: 2 answered, 0 failed, 3 answered before" in err
+    assert "Done: 2 answered, 0 failed, 3 answered before; 5 cut at their length limit" in err
 
 
 def test_a_file_cut_anywhere_is_resumed(serve, tmp_path):
@@ -88,6 +89,56 @@ def test_a_file_cut_anywhere_is_resumed(serve, tmp_path):
         assert texts(read(output)) == expected
         assert output.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, size) + 1])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.jsonl", "requests.jsonl"]
+
+
+def test_what_a_power_cut_leaves_is_resumed(serve, tmp_path):
+    output, hole = tmp_path / "out.jsonl", bytes(5000)
+    serve(LINES, "--output", output)
+    whole, expected = output.read_bytes(), texts(read(output))
+    second = whole.index(b"\n") + 1
+    left = {whole + hole: 0, whole[:-1] + hole: 0, whole[:-9] + hole: 1, hole: 5, whole[:second] + hole + b"\n": 4}
+    for content, count in (left | {whole[:20] + hole + whole[40:]: 1, hole + whole[40:]: 1}).items():
+        output.write_bytes(content)
+        assert f"Done: {count} answered, 0 failed" in serve(None, "--output", output)[2]
+        assert texts(read(output)) == expected
+
+
+def test_answers_reach_the_disk_while_no_other_comes(serve, tmp_path, at_step, monkeypatch):
+    output, synced, fsync = tmp_path / "out.jsonl", threading.Event(), os.fsync
+
+    def watched(file):
+        if os.path.samestat(os.fstat(file), output.stat()) and len(read(output)) == 3:
+            synced.set()
+        fsync(file)
+
+    monkeypatch.setattr(answer_file, "SYNC_SECONDS", 0.05)
+    monkeypatch.setattr(os, "fsync", watched)
+    at_step(lambda: synced.wait(20))
+    serve(LINES, "--output", output)
+    assert synced.is_set()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_output_that_goes_in_mid_run_is_rescued(serve, tmp_path, at_step, is_replaced):
+    expected, output = texts(serve(LINES)[1]), tmp_path / "out.jsonl"
+    at_step(lambda: (output.unlink(), is_replaced and output.write_text("mine")))
+    status, _, err = serve(None, "--output", output)
+    (rescued,) = tmp_path.glob("out.jsonl.rescued-*")
+    assert (status, texts(read(rescued))) == (1, {i: expected[i] for i in (0, 1, 2, 4)})
+    assert output.read_text() == "mine" if is_replaced else not output.exists()
+    assert f"{output} was replaced or removed" in err
+    assert err.count("The finished answers are in") == err.count(str(rescued)) == 1
+    assert "Stopped: 4 answered, 0 failed, 1 left" in err
+    rescued.replace(output)
+    assert "Done: 1 answered, 0 failed, 4 answered before" in serve(None, "--output", output)[2]
+
+
+def test_an_output_that_is_emptied_in_mid_run_stops_the_job(serve, tmp_path, at_step):
+    expected, output = texts(serve(LINES)[1]), tmp_path / "out.jsonl"
+    at_step(lambda: output.write_text(""))
+    status, _, err = serve(None, "--output", output)
+    assert (status, f"another program changed {output}" in err) == (1, True)
+    assert (serve(None, "--output", output)[0], texts(read(output))) == (0, expected)
 
 
 def test_failed_requests_are_tried_again_and_new_lines_are_served(serve, tmp_path):
@@ -110,13 +161,22 @@ def test_a_file_that_is_not_the_job_s_own_is_left_alone(serve, tmp_path):
     for content in (b"notes", b"\n", b'{"key": "mine"}', b'{"error": "mine"}\n', output.read_bytes() + b"notes"):
         other.write_bytes(content)
         assert "is not a file of answers" in refused(other)
-    assert "or comes from another --model" in refused(output, "--max-new-tokens", 7)
+    for flags in (["--seed", 1], ["--ignore-eos"], ["--dtype", "bfloat16"], ["--chat-template", "{{ 1 }}"]):
+        assert "line 1, comes from another --model" in refused(output, *flags)
+    for content in (b"\0\0\0 ftypisom", b"\x89PNG\0\n"):
+        other.write_bytes(content)
+        assert "is not a file of answers" in refused(other)
+    other.write_bytes(output.read_bytes().replace(b'"v2-', b'"v3-'))
+    assert "written by a later prelayer" in refused(other)
     other.write_text('{"key": "7-0123456789abcdef", "line": 7, "error": "theirs.jsonl, line 7: no"}\n')
-    assert "answers another request" in refused(other)
+    assert "belongs to another job" in refused(other)
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "being written by another job" in refused(output)
-    assert "answers another request than line 1 now has" in refused(output, lines=LINES[::-1])
+    assert "belongs to another job" in refused(output, lines=[{"id": "new", "prompt": "w9"}])
+    (tmp_path / "theirs.jsonl").write_text('{"id": 0, "prompt": "w9"}')
+    assert "belongs to another job" in refused(output, "--requests", tmp_path / "theirs.jsonl")
+    assert not list(tmp_path.glob("*.stale.jsonl"))
     assert "not a regular file" in serve(LINES, "--output", tmp_path)[2]
 
 
@@ -136,25 +196,25 @@ def test_a_killed_process_is_resumed(serve, tmp_path, tiny_llava):
 def test_a_full_disk_is_named_and_the_job_can_go_on(serve, tmp_path):
     expected, output = texts(serve(LINES)[1]), tmp_path / "out.jsonl"
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (250, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (350, limits[1]))
     try:
         status, _, err = serve(None, "--output", output)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (status, output.stat().st_size) == (1, 250)
+    assert (status, output.stat().st_size) == (1, 350)
     assert f"--output {output}: File too large" in err
     assert "Run the same command to go on" in err
     assert (serve(None, "--output", output)[0], texts(read(output))) == (0, expected)
 
 
 def test_an_interrupted_job_does_not_wait_for_a_stalled_reader(monkeypatch, capsys):
-    monkeypatch.setattr(outputs, "_PATIENCE", 0.01)
+    monkeypatch.setattr(printer, "_PATIENCE", 0.01)
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     os.write(writer, bytes(2**20))  # as much as fits
-    printer = outputs.Printer("model", as_json=True)
-    printer._held[2] = "an answer"
+    output = printer.Printer("model", as_json=True)
+    output._held[2] = "an answer"
     with open(reader), open(writer, "w") as stream, monkeypatch.context() as patched:
         patched.setattr(sys, "stdout", stream)
-        printer.close(is_cut_short=True)
+        output.close(is_cut_short=True)
     assert "at least 1 finished answers are not printed" in capsys.readouterr().err

@@ -16,9 +16,9 @@ from prelayer._checks import bounded, show
 from prelayer.engine.answer import Answer
 from prelayer.engine.core import Engine
 from prelayer.engine.inputs.chat import template_text
-from prelayer.engine.inputs.prefetch import Task
+from prelayer.engine.inputs.prefetch import Remote, Task
 from prelayer.engine.inputs.requests import SequenceMaker
-from prelayer.engine.inputs.sources import find_adapter
+from prelayer.engine.inputs.sources import find_adapter, is_remote
 from prelayer.engine.model import loading
 from prelayer.engine.options import Options
 from prelayer.engine.request.parser import RequestParser, id_of
@@ -151,6 +151,7 @@ class LLM(AbstractContextManager["LLM"]):
                 request = fields if isinstance(fields, Request) else self._parser.parse(fields)
                 answer.id, answer.metadata = request.id, request.metadata
                 where = self._engine.prompts, self._base_dir.absolute(), adapters
-                yield answer, functools.partial(self._sequences.make, answer, request, seeds.of(request), *where)
+                lane = Remote if any(is_remote(part.value) for part in request.media) else functools.partial
+                yield answer, lane(self._sequences.make, answer, request, seeds.of(request), *where)
             except Exception as error:  # an image of the caller's may raise anything as it is loaded
                 yield dataclasses.replace(answer, error=str(error)), None

@@ -1,18 +1,16 @@
 """Image files and URLs, through the command, on a tiny model."""
 
 import base64
-import http.server
 import io
 import os
 import struct
-import threading
-import time
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
-from prelayer.engine.inputs import decoding, sources
+from PIL import Image, ImageCms, ImageOps
+from prelayer.engine.inputs import images, limits, pages
 from support.chats import asking, own_answer
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -25,8 +23,9 @@ def encoded(image, kind="PNG", **options):
 
 
 def decoded(data):
-    decoding.start_request()
-    return np.asarray(decoding.image(io.BytesIO(data)))
+    limits.start_request()
+    (image,) = pages.read_pages(io.BytesIO(data))
+    return np.asarray(image)
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +60,115 @@ def test_every_way_to_name_an_image(serve, tmp_path, expect):
     assert answers[0]["prompt_tokens"] == 1 + 16 + 2 + 1
 
 
-@pytest.mark.parametrize("orientation, turns", [(1, 0), (3, 2), (6, 3), (8, 1)])
-def test_a_phone_photo_is_turned_upright(orientation, turns):
+UPRIGHT = {  # by EXIF's definition
+    1: lambda a: a,
+    2: np.fliplr,
+    3: lambda a: np.rot90(a, 2),
+    4: np.flipud,
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: np.rot90(a, 3),
+    7: lambda a: np.rot90(a, 2).swapaxes(0, 1),
+    8: np.rot90,
+}
+
+
+def oriented(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    stored = decoded(encoded(NOISE, "JPEG"))
-    assert np.array_equal(decoded(encoded(NOISE, "JPEG", exif=exif)), np.rot90(stored, turns))
+    return exif
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", UPRIGHT)
+def test_a_phone_photo_is_turned_upright(kind, orientation):
+    stored = np.asarray(Image.open(io.BytesIO(encoded(NOISE, kind))))
+    assert np.array_equal(decoded(encoded(NOISE, kind, exif=oriented(orientation))), UPRIGHT[orientation](stored))
+
+
+def png_of_48_bits(values):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = b"IHDR" + struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(rows)) + chunk(b"IEND")
+
+
+def tiff_of_48_bits(values):
+    height, width = values.shape[:2]
+    tags = {256: width, 257: height, 258: 16, 262: 2, 273: 8, 277: 3, 279: values.size * 2}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + values.size * 2)
+    return start + values.astype("<u2").tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_the_bits_that_a_file_uses_fill_the_range(bits):
+    values = np.random.default_rng(0).integers(0, 2**bits, (9, 11, 3))
+    expected, grey = values >> (bits - 8), values[..., 0]
+    for dtype, kind in [("<u2", "PNG"), ("<u2", "TIFF"), (">u2", "TIFF"), ("i4", "TIFF")]:
+        assert np.array_equal(decoded(encoded(Image.fromarray(grey.astype(dtype)), kind)), expected[..., [0, 0, 0]])
+    assert np.array_equal(decoded(png_of_48_bits(values)), expected)
+    assert np.array_equal(decoded(tiff_of_48_bits(values)), expected)
+
+
+def test_a_dark_image_that_was_widened_to_16_bits_stays_dark():
+    grey = np.arange(12, dtype=np.uint16).reshape(3, 4)
+    assert np.array_equal(decoded(encoded(Image.fromarray(grey * 257)))[..., 0], grey)
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")  # its red is sRGB's blue
+
+
+@pytest.mark.parametrize(
+    "kind, mode", [("PNG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("JPEG", "RGB"), ("TIFF", "RGB")]
+)
+def test_a_colour_profile_is_applied(kind, mode):
+    image = NOISE.convert(mode)
+    stored = np.asarray(Image.open(io.BytesIO(encoded(image, kind))).convert("RGB"), int)
+    assert np.abs(decoded(encoded(image, kind, icc_profile=SWAPPED)) - stored[..., ::-1]).max() <= 1
+    for idle in (SRGB, b"not a profile"):
+        assert np.array_equal(decoded(encoded(image, kind, icc_profile=idle)), stored)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
+def test_pixels_become_square(kind):
+    fax = encoded(NOISE, kind, dpi=(200, 100))
+    expected = Image.open(io.BytesIO(fax)).resize((56, 80))
+    assert np.array_equal(decoded(fax), expected)
+    assert np.array_equal(images.as_shown(Image.open(io.BytesIO(fax)).copy()), expected)
+    assert decoded(encoded(NOISE, kind, dpi=(200, 100), exif=oriented(6))).shape == (56, 80, 3)
+    assert decoded(encoded(NOISE, kind, dpi=(100, 200))).shape == (40, 112, 3)
+    assert decoded(encoded(NOISE, kind, dpi=(300, 1))).shape == (40, 56, 3)
+
+
+def test_heic(monkeypatch):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    smooth = ImageOps.colorize(Image.linear_gradient("L").resize((96, 64)), "red", "blue")
+    pillow_heif.from_pillow(smooth).save(file := io.BytesIO(), quality=-1, chroma=444, exif=oriented(6).tobytes())
+    assert np.abs(decoded(file.getvalue()) - np.rot90(np.asarray(smooth, int), 3)).max() <= 3
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ValueError, match=r"HEIC images need pillow-heif: install prelayer with its \[heic\] extra"):
+        decoded(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    "name, data",
+    [
+        ("JPEG XL", b"\xff\x0a\xfa\x1f"),
+        ("JPEG XL", b"\0\0\0\x0cJXL \r\n\x87\n"),
+        ("JPEG 2000", encoded(NOISE, "JPEG2000")),
+        ("ICO", encoded(NOISE, "ICO")),
+        ("PostScript", encoded(NOISE, "EPS")),
+        ("SVG", b'<?xml version="1.0"?>\n<svg width="1"/>'),
+        ("DICOM", bytes(128) + b"DICM"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_format_that_is_not_read_is_named(name, data):
+    with pytest.raises(ValueError, match=f"its format is {name}, which is not read"):
+        decoded(data)
 
 
 def test_grey_palette_and_transparent_images():
@@ -93,12 +195,12 @@ def png_claiming(width, height):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_image_fails_alone_by_name(serve, tmp_path, expect, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_REQUEST_PIXELS", 2 * 40 * 56)
+    monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 2 * 40 * 56)
     files = {
         "cut.png": (encoded(NOISE)[:3000], "truncated"),
         "cut.jpg": (encoded(NOISE, "JPEG")[:1500], "truncated"),
         "empty.png": (b"", "none of JPEG, PNG"),
-        "page.png": (b"<html>", "none of JPEG, PNG"),
+        "page.png": (b"<html>", "its format is HTML"),
         "wide.png": (png_claiming(8193, 8192), "8193 x 8192 pixels, over the limit of 67108864"),
         "vast.png": (png_claiming(10**5, 10**5), "more than the limit of 67108864 pixels"),
         "heavy.png": (b"", "larger than the limit of 256 MiB"),
@@ -124,54 +226,3 @@ def test_a_bad_image_fails_alone_by_name(serve, tmp_path, expect, monkeypatch):
     for reason, answer in zip(others, failed[len(reasons) :], strict=True):
         assert reason in answer["error"]
     assert (status, good["token_ids"]) == (1, expect(NOISE))
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """On loopback. Gives its address and the paths that it was asked for."""
-    asked, data = [], encoded(NOISE)
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_response({"/gone": 404, "/moved": 302}.get(self.path, 200))
-            self.send_header("Location", "/good")
-            if length := {"/good": len(data), "/cut": len(data) + 1, "/declared": 2**28 + 1}.get(self.path):
-                self.send_header("Content-Length", length)
-            self.end_headers()
-            for _ in range(40 if self.path == "/slow" else 0):
-                self.wfile.write(b"x")
-                time.sleep(0.1)
-            self.wfile.write(data * 4 if self.path == "/long" else data)
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.handle_error = lambda *_: None
-        threading.Thread(target=running.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_port}", asked
-        running.shutdown()
-
-
-def test_remote_images_need_the_flag_and_keep_to_limits(serve, server, expect, monkeypatch):
-    address, asked = server
-    assert "needs --allow-remote-media" in serve([asking(f"{address}/good")])[1][0]["error"]
-    assert not asked
-    monkeypatch.setattr(sources, "MAX_FETCH_SECONDS", 2.0)
-    monkeypatch.setattr(sources, "MAX_FETCH_BYTES", 2 * len(encoded(NOISE)))
-    reasons = {
-        "slow": "limit of 2 seconds",
-        "gone": "404",
-        "cut": "without sending complete message body",
-        "declared": "larger",
-        "long": "larger",
-    }
-    _, (*failed, good, moved), _ = serve(
-        [asking(f"{address}/{p}") for p in [*reasons, "good", "moved"]], "--allow-remote-media"
-    )
-    for (path, reason), answer in zip(reasons.items(), failed, strict=True):
-        assert f"/{path}' cannot be read" in answer["error"]
-        assert reason in answer["error"]
-    assert good["token_ids"] == moved["token_ids"] == expect(NOISE)

@@ -2,10 +2,12 @@
 
 import contextvars
 import dataclasses
+import functools
 import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
@@ -21,6 +23,12 @@ Task = tuple[Answer, Prepare]  # the answer to fill in, and what prepares its re
 # Waiting a little keeps steps full, and alike from run to run. In seconds:
 TURN = 0.5  # for which a request that is being prepared keeps its turn
 PAUSE = 0.02  # that a running engine waits for it, and any engine for the source's next request
+
+MAX_FETCHING, MAX_REMOTE = 16, 1024  # requests with remote media: being prepared, and read but not yet prepared
+
+
+class Remote(functools.partial[list[Sequence]]):
+    """Prepares a request that may wait for a server. It has no turn, and takes none of the other requests' threads."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,17 +47,12 @@ class Prefetcher:
         self._max_tokens, self._num_threads = max_tokens, num_threads
         self._entries: list[_Entry] = []
         self._unstarted: queue.SimpleQueue[tuple[_Entry, Task] | None] = queue.SimpleQueue()
-        self._num_tokens = self._num_unprepared = 0
+        self._remote: deque[tuple[_Entry, Task]] = deque()  # not yet started
+        self._num_tokens = self._num_unprepared = self._num_fetching = 0
         self._source_due, self._is_exhausted, self._is_closed = math.inf, False, False
         self.failure: BaseException | None = None
         self._changed = threading.Condition()
-        # Daemons, so that one which waits for a source or a server cannot keep an interrupted program alive.
-        self._threads = [
-            threading.Thread(target=contextvars.copy_context().run, args=job, name="prelayer-prefetch", daemon=True)
-            for job in [(self._read, tasks), *[(self._work,)] * num_threads]
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [_start(self._read, tasks), *(_start(self._work) for _ in range(num_threads))]
 
     @property
     def is_done(self) -> bool:
@@ -68,6 +71,7 @@ class Prefetcher:
                     taken.append(entry.outcome)
                     num_tokens += _size(entry)
                     self._num_tokens -= _size(entry)
+                    self._start_fetching()
                     self._changed.notify_all()
                 elif entry or (self._has_room() and now < min(self._source_due, until)) or (is_idle and not taken):
                     self._changed.wait(PAUSE)
@@ -79,6 +83,7 @@ class Prefetcher:
         with self._changed:
             self._is_exhausted = self._is_closed = True
             self._entries.clear()
+            self._remote.clear()
             self._changed.notify_all()
         for _ in range(self._num_threads):
             self._unstarted.put(None)
@@ -87,20 +92,21 @@ class Prefetcher:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _has_room(self) -> bool:
-        is_busy = self._num_unprepared >= 2 * self._num_threads
-        return not (
-            self._is_exhausted or is_busy or self._num_tokens >= self._max_tokens or len(self._entries) >= MAX_RUNNING
-        )
+        num_remote = len(self._remote) + self._num_fetching
+        is_busy = self._num_unprepared >= 2 * self._num_threads or num_remote >= MAX_REMOTE
+        is_full = self._num_tokens >= self._max_tokens or len(self._entries) - num_remote >= MAX_RUNNING
+        return not (self._is_exhausted or is_busy or is_full)
 
     def _read(self, tasks: Iterable[Task]) -> None:
         self._source_due = time.monotonic() + PAUSE
         try:
             for task in tasks:
                 with self._changed:
-                    self._entries.append(entry := _Entry(time.monotonic() + TURN))
-                    self._unstarted.put((entry, task))
-                    self._num_unprepared, self._source_due = self._num_unprepared + 1, math.inf
-                    del entry, task
+                    if self._is_closed:
+                        break
+                    self._add(task)
+                    self._source_due = math.inf
+                    del task
                     self._changed.wait_for(lambda: self._is_closed or self._has_room())
                     self._source_due = time.monotonic() + PAUSE
                 if self._is_closed:
@@ -111,12 +117,29 @@ class Prefetcher:
             self._is_exhausted = True
             self._changed.notify_all()
 
-    @torch.no_grad()
+    def _add(self, task: Task) -> None:
+        is_remote = isinstance(task[1], Remote)
+        self._entries.append(entry := _Entry(0 if is_remote else time.monotonic() + TURN))
+        if is_remote:
+            self._remote.append((entry, task))
+            self._start_fetching()
+        else:
+            self._unstarted.put((entry, task))
+            self._num_unprepared += 1
+
+    def _start_fetching(self) -> None:
+        """Not while enough tokens wait, since each prepared request holds its pixels."""
+        while self._remote and self._num_fetching < MAX_FETCHING and self._num_tokens < self._max_tokens:
+            entry, task = self._remote.popleft()
+            self._num_fetching += 1
+            _start(self._prepare, entry, *task)
+
     def _work(self) -> None:
         while (started := self._unstarted.get()) and not self._is_closed:
             self._prepare(started[0], *started[1])
             del started
 
+    @torch.no_grad()
     def _prepare(self, entry: _Entry, answer: Answer, prepare: Prepare) -> None:
         outcome: list[Sequence] | Answer = answer
         try:
@@ -126,8 +149,19 @@ class Prefetcher:
         with self._changed:
             entry.outcome = outcome
             self._num_tokens += _size(entry)
-            self._num_unprepared -= 1
+            if isinstance(prepare, Remote):
+                self._num_fetching -= 1
+                self._start_fetching()
+            else:
+                self._num_unprepared -= 1
             self._changed.notify_all()
+
+
+def _start(*job: object) -> threading.Thread:
+    """A daemon, so that one which waits for a source or a server cannot keep an interrupted program alive."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=job, name="prelayer-prefetch", daemon=True)
+    thread.start()
+    return thread
 
 
 def _size(entry: _Entry) -> int:

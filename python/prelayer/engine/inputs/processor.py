@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -10,28 +10,27 @@ from typing import IO
 from PIL import Image
 from transformers import ProcessorMixin
 
-from prelayer._checks import show
+from prelayer._files import check_size
 from prelayer._text import shortened
-from prelayer.engine.inputs import decoding
+from prelayer.engine.inputs import limits
 from prelayer.engine.inputs.chat import ChatTemplate, NamedError
+from prelayer.engine.inputs.frames import FrameChooser, Sample
+from prelayer.engine.inputs.images import as_shown
 from prelayer.engine.inputs.media import Media, MediaReader
-from prelayer.engine.inputs.sources import open_source
+from prelayer.engine.inputs.pages import read_pages
+from prelayer.engine.inputs.processor_options import check_options, overridden
+from prelayer.engine.inputs.sources import open_source, split_page
+from prelayer.engine.inputs.videos import read_video
 from prelayer.engine.request.messages import Part
 from prelayer.engine.request.schema import Request
 
 MAX_FILE_BYTES = {"image": 2**28, "video": 2**32}
 
-_NOT_FOR_REQUESTS = {"return_tensors", "device", "data_format", "input_data_format", "video_metadata"}
-
 
 class _Video(str):
     """Passes through the processor as a URL would, and comes to `_fetch_videos`."""
 
-    read: Callable[[decoding.FrameSampler | None], decoding.Video]
-
-
-def _fetch_videos(videos: list[_Video], sample_indices_fn: decoding.FrameSampler | None = None) -> object:
-    return list(zip(*(video.read(sample_indices_fn) for video in videos), strict=True))
+    part: Part
 
 
 class MediaProcessor:
@@ -40,65 +39,68 @@ class MediaProcessor:
 
     def check(self, request: Request) -> None:
         """A processor passes over a kind of media, and an option, that it does not know."""
-        processor, known = self._processor, set()
-        kinds, options = {part.type for part in request.media}, request.mm_processor_kwargs
-        for kind in ("image", "video"):
-            if (own := getattr(processor, f"{kind}_processor", None)) is not None:
-                known |= set(own.valid_kwargs.__annotations__) - _NOT_FOR_REQUESTS
-            elif kind in kinds:
-                raise ValueError(f"the request has {kind} parts, but {type(processor).__name__} reads none")
-        if unknown := sorted(set(options) - known):
-            raise ValueError(f"mm_processor_kwargs has {show(unknown[0])}; this model's are {', '.join(sorted(known))}")
+        kinds = {part.type for part in request.media}
+        for kind in sorted(kinds):
+            if getattr(self._processor, f"{kind}_processor", None) is None:
+                raise ValueError(f"the request has {kind} parts, but {type(self._processor).__name__} reads none")
+        check_options(self._processor, kinds, request.mm_processor_kwargs)
 
     def set_up_worker(self) -> None:
-        """These changes are for a process of our own."""
-        decoding.limit_resizing()
-        if videos := getattr(
-            self._processor, "video_processor", None
-        ):  # its decoder has no limits, and fetches any URL
-            videos.fetch_videos = _fetch_videos
+        limits.limit_resizing()
 
     def read(self, request: Request, folder: Path) -> tuple[list[int], Media | None]:
-        """Relative paths start at `folder`."""
-        decoding.start_request()
+        """Relative paths start at `folder`. It changes the processor, which is this process's own copy."""
+        limits.start_request()
+        options = request.mm_processor_kwargs
+        images, videos = (getattr(self._processor, f"{kind}_processor", None) for kind in ("image", "video"))
+        if videos is not None:  # its decoder has no limits, and fetches any URL
+            videos.fetch_videos = functools.partial(self._fetch_videos, folder, options)
         try:
-            inputs = dict(
-                self._chat.inputs(request, functools.partial(self._read, folder), request.mm_processor_kwargs)
-            )
+            with overridden(images, options), overridden(videos, options):
+                inputs = dict(self._chat.inputs(request, functools.partial(self._read, folder), options))
         except NamedError:
             raise
         except Exception as error:
+            given = f" with mm_processor_kwargs {shortened(options, 200)}" if options else ""
             raise ValueError(
-                f"the model's processor cannot read the request: {shortened(error) or repr(error)}"
+                f"the model's processor cannot read the request{given}: {shortened(error) or repr(error)}"
             ) from error
         token_ids = inputs.pop("input_ids")[0].tolist()
         return token_ids, self._reader.read(token_ids, inputs)
 
     def _read(self, folder: Path, part: Part) -> list[object]:
-        if isinstance(part.value, Image.Image):
-            return [decoding.as_shown(part.value)]
-        if part.type == "image":
-            with self._opened(folder, part) as file:
-                return [decoding.image(file)]
-        video = _Video("video")
-        video.read = functools.partial(self._video, folder, part)
-        return [video]
+        if part.type == "video":
+            video = _Video("video")
+            video.part = part
+            return [video]
+        with _named(part):
+            if isinstance(part.value, Image.Image):
+                return [as_shown(part.value)]
+            source, page = split_page(part.value, folder) if isinstance(part.value, str) else (part.value, None)
+            with self._open(folder, source, "image") as file:
+                return list(read_pages(file, page))
 
-    def _video(self, folder: Path, part: Part, sample: decoding.FrameSampler | None) -> decoding.Video:
-        with self._opened(folder, part) as file:
-            return decoding.video(file, sample)
+    def _fetch_videos(
+        self, folder: Path, options: dict[str, object], videos: list[_Video], sample_indices_fn: Sample | None = None
+    ) -> object:
+        chooser, read = FrameChooser(self._processor.video_processor, sample_indices_fn, options), []
+        for index, video in enumerate(videos):
+            with _named(video.part), self._open(folder, video.part.value, "video") as file:
+                read.append(read_video(file, functools.partial(chooser.choose, len(videos) - index)))
+        return list(zip(*read, strict=True))
 
-    @contextmanager
-    def _opened(self, folder: Path, part: Part) -> Iterator[IO[bytes]]:
-        source, limit = part.value, MAX_FILE_BYTES[part.type]
-        try:
-            with (
-                io.BytesIO(source)
-                if isinstance(source, bytes)
-                else open_source(str(source), folder, limit, self._allows_remote) as file
-            ):
-                yield file
-        except Exception as error:  # each format's decoder has errors of its own
-            name = f"of {len(source)} bytes" if isinstance(source, bytes) else repr(shortened(source, 200))
-            reason = shortened(getattr(error, "strerror", None) or error) or type(error).__name__
-            raise NamedError(f"{part.type} {name} cannot be read: {reason}") from error
+    def _open(self, folder: Path, source: object, kind: str) -> IO[bytes]:
+        if isinstance(source, bytes):
+            check_size(len(source), MAX_FILE_BYTES[kind], "it")
+            return io.BytesIO(source)
+        return open_source(str(source), folder, MAX_FILE_BYTES[kind], self._allows_remote)
+
+
+@contextmanager
+def _named(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each format's decoder has errors of its own
+        name = f"of {len(part.value)} bytes" if isinstance(part.value, bytes) else repr(shortened(part.value, 200))
+        reason = shortened(getattr(error, "strerror", None) or error) or type(error).__name__
+        raise NamedError(f"{part.type} {name} cannot be read: {reason}") from error

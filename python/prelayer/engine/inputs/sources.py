@@ -6,6 +6,7 @@ import io
 import os
 import re
 import signal
+import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -21,6 +22,9 @@ from prelayer.adapters.schema import PromptAdapterRequest
 from prelayer.config.hub import is_hub_id
 
 MAX_FETCH_BYTES, MAX_FETCH_SECONDS = 2**28, 60.0
+RETRY_PAUSES = (0.5, 2.0)  # in seconds, unless the server asks for longer ones
+
+_MAX_PAUSE, _CONNECT_SECONDS = 20, 15
 
 
 def local_path(folder: Path, name: str) -> Path:
@@ -28,9 +32,23 @@ def local_path(folder: Path, name: str) -> Path:
     return folder / (name if os.path.lexists(folder / name) else os.path.expanduser(name))
 
 
+def is_remote(source: object) -> bool:
+    return isinstance(source, str) and _scheme(source) in ("http", "https")
+
+
+def split_page(url: str, folder: Path) -> tuple[str, int | None]:
+    """Takes off a `#page=N`, unless that is part of a file's name."""
+    name, mark, number = url.rpartition("#page=")
+    if not mark or (not _scheme(url) and os.path.lexists(local_path(folder, url))):
+        return url, None
+    if not re.fullmatch("0*[1-9][0-9]{0,8}", number):
+        raise ValueError(f"#page= must have a number from 1 on, got {show(number)}")
+    return name, int(number)
+
+
 def open_source(url: str, folder: Path, max_bytes: int, allows_remote: bool) -> IO[bytes]:
-    scheme = found[1].lower() if (found := re.match(r"(?i)(data|file|[a-z][a-z0-9+]*(?=://)):", url)) else ""
-    if scheme in ("http", "https"):
+    scheme = _scheme(url)
+    if is_remote(url):
         if not allows_remote:
             raise ValueError("it is remote, which needs --allow-remote-media (in Python, allow_remote_media=True)")
         return io.BytesIO(_fetch(url))
@@ -62,6 +80,16 @@ def find_adapter(folder: Path, name: str, task_id: int | None) -> PromptAdapterR
     return dataclasses.replace(request, prompt_adapter_id=hash(identity) % 2**62 + 1)
 
 
+def _scheme(url: str) -> str:
+    return found[1].lower() if (found := re.match(r"(?i)(data|file|[a-z][a-z0-9+]*(?=://)):", url)) else ""
+
+
+class _TransientError(ValueError):
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.pause = min(float(retry_after), _MAX_PAUSE) if retry_after.isdecimal() else 0
+
+
 def _fetch(url: str) -> bytes:
     """In a worker's main thread. The client's own time limits hold for each read, so a timer bounds the whole."""
 
@@ -71,19 +99,37 @@ def _fetch(url: str) -> bytes:
     signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, MAX_FETCH_SECONDS)
     try:
-        with _client().stream("GET", url) as response:
-            if not response.is_success:
-                raise ValueError(f"the server answers {response.status_code} {response.reason_phrase}")
-            check_size(int(response.headers.get("Content-Length", 0)), MAX_FETCH_BYTES, "it")
-            data = bytearray()
-            for part in response.iter_bytes():
-                data += part
-                check_size(len(data), MAX_FETCH_BYTES, "it")
-        return bytes(data)
+        for pause in RETRY_PAUSES:
+            try:
+                return _download(url)
+            except _TransientError as error:
+                time.sleep(max(pause, error.pause))
+        return _download(url)
+    except _TransientError as error:
+        raise ValueError(f"{error}, at the last of {len(RETRY_PAUSES) + 1} tries") from error
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+def _download(url: str) -> bytes:
+    try:
+        with _client().stream("GET", url) as response:
+            status = f"the server answers {response.status_code} {response.reason_phrase}"
+            if response.is_server_error or response.status_code in (408, 429):
+                raise _TransientError(status, response.headers.get("Retry-After", ""))
+            if not response.is_success:
+                raise ValueError(status)
+            check_size(int(response.headers.get("Content-Length", 0)), MAX_FETCH_BYTES, "it")
+            data = io.BytesIO()
+            for part in response.iter_bytes():
+                check_size(data.tell() + len(part), MAX_FETCH_BYTES, "it")
+                data.write(part)
+            return data.getvalue()
+    except httpx2.TransportError as error:
+        raise _TransientError(str(error) or type(error).__name__) from error
+
+
 @functools.cache
 def _client() -> httpx2.Client:
-    return httpx2.Client(headers={"User-Agent": f"prelayer/{__version__}"}, timeout=None, follow_redirects=True)
+    timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)
+    return httpx2.Client(headers={"User-Agent": f"prelayer/{__version__}"}, timeout=timeout, follow_redirects=True)

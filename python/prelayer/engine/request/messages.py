@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import BeforeValidator, ConfigDict, field_validator, model_validator
 
 from prelayer._checks import show
-from prelayer.engine.inputs.decoding import check_pixels
+from prelayer.engine.inputs.limits import check_pixels
 from prelayer.engine.request.fields import Fields, plain
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -1,6 +1,6 @@
 """Whole jobs: `generate` beside one padded `model.generate` and the hardware's floor, and the command over many files.
 
-PRELAYER_BENCH_GENERATE picks parts, such as "images,text". The others are "peft", "fields", "files" and "stream".
+PRELAYER_BENCH_GENERATE picks some of `PARTS`, such as "images,text".
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ from benchmarks.timing import Call, Figure, seconds_of
 from examples.tiny_folder import WORDS, save_tiny_llava
 
 ROUNDS, NUM_ADAPTERS = 3, 64
-PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,fields,files,stream").split(",")
+PARTS = os.environ.get("PRELAYER_BENCH_GENERATE", "images,text,peft,fields,hybrid,gemma,files,stream").split(",")
 
 
 def ours(model: Any, requests: list[Request], **options: Any) -> list[list[int]]:
@@ -55,7 +55,7 @@ def padded(model: Any, requests: list[Request]) -> list[list[int]]:
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).long()}
     for name in requests[0].media or ():
         values = [request.media[name] for request in requests]
-        inputs[name] = pad(values) if name == "mm_token_type_ids" else torch.cat(values).to(model.device)
+        inputs[name] = pad(values) if name.endswith("token_type_ids") else torch.cat(values).to(model.device)
     count = max(request.max_new_tokens for request in requests)
     with without_cudnn_attention():  # its plan for each new length would only slow the peer down
         return model.generate(**inputs, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
@@ -92,6 +92,14 @@ def race_images(device: torch.device) -> Iterator[Figure]:
         for r in requests
     ]
     yield from race("images, float32 pixels on the host", {"prelayer": (lambda: ours(model, on_host), ROUNDS)})
+
+
+def race_family(work: str, model: Any, requests: list[Request]) -> Iterator[Figure]:
+    """Both sides first run the job once, which compiles and tunes their kernels."""
+    mine, theirs = (functools.partial(function, model, requests) for function in (ours, padded))
+    yield Figure(work, "cold", "prelayer", seconds_of(mine), unit="s")
+    theirs()
+    yield from race(work, {"prelayer": (mine, ROUNDS), "model.generate": (theirs, 1)})
 
 
 def race_text(device: torch.device, folder: Path) -> Iterator[Figure]:
@@ -208,6 +216,10 @@ def run(device: torch.device) -> Iterator[Figure]:
                 yield from race_text(device, Path(folder))
             if device.type == "cuda" and "fields" in PARTS:
                 yield from race_fields(device)
+            if device.type == "cuda" and "hybrid" in PARTS:
+                yield from race_family("images, Qwen3.5", *jobs.hybrid_job(device))
+            if device.type == "cuda" and "gemma" in PARTS:
+                yield from race_family("images, Gemma 3", *jobs.gemma_job(device))
             if device.type == "cpu" and "files" in PARTS:
                 yield from measure_files(device, Path(folder))
             if device.type == "cpu" and "stream" in PARTS:

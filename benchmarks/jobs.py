@@ -27,7 +27,7 @@ def _words(count: int) -> list[int]:
 
 
 def image_job(device: torch.device) -> tuple[Any, list[Request]]:
-    """Qwen3-VL-4B; 128 requests of one picture of 256 to 1024 tokens and 50 of text; 128 new tokens."""
+    """Qwen3-VL-4B."""
     text = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
     vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
     config = transformers.Qwen3VLConfig(
@@ -35,6 +35,40 @@ def image_job(device: torch.device) -> tuple[Any, list[Request]]:
         vision_config={**vision, "out_hidden_size": 2560},
         tie_word_embeddings=True,
     )
+    return _qwen_job(config, device)
+
+
+def hybrid_job(device: torch.device) -> tuple[Any, list[Request]]:
+    """Qwen3.5-4B: three of every four layers are gated delta nets."""
+    text = {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "pad_token_id": 0}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    return _qwen_job(
+        transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True), device
+    )
+
+
+def gemma_job(device: torch.device) -> tuple[Any, list[Request]]:
+    """Gemma 3 4B; 128 requests of one picture of 256 tokens and 20 to 800 of text; 128 new tokens."""
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config={**vision, "image_size": 896, "patch_size": 14, "vision_use_head": False}
+    )
+    random.seed(0)
+    requests = []
+    for _ in range(128):
+        picture = [config.boi_token_id, *[config.image_token_id] * 256, config.eoi_token_id]
+        ids = _words(8) + picture + _words(random.randint(10, 790))
+        media = {
+            "pixel_values": torch.randn(1, 3, 896, 896, device=device, dtype=torch.bfloat16),
+            "token_type_ids": (torch.tensor([ids]) == config.image_token_id).long(),
+        }
+        requests.append(Request(ids, media=media, max_new_tokens=128))
+    return _model(transformers.AutoModelForImageTextToText, config, device), requests
+
+
+def _qwen_job(config: Any, device: torch.device) -> tuple[Any, list[Request]]:
+    """128 requests of one picture of 256 to 1024 tokens and 50 of text; 128 new tokens."""
     random.seed(0)
     requests = []
     for _ in range(128):

@@ -34,3 +34,13 @@ def admissions(monkeypatch):
 def llava(tiny_llava):
     """The tiny model and its processor. It never says an end token."""
     return AutoModelForImageTextToText.from_pretrained(tiny_llava), AutoProcessor.from_pretrained(tiny_llava)
+
+
+@pytest.fixture
+def step_ids(monkeypatch):
+    """The token ids of each step."""
+    steps, prepare = [], InputState.prepare
+    monkeypatch.setattr(
+        InputState, "prepare", lambda s, ids, *a, **k: (steps.append(ids.tolist()), prepare(s, ids, *a, **k))[1]
+    )
+    return steps

@@ -7,7 +7,7 @@ from prelayer.integrations.serving import Request, generate
 from prelayer.ops import attention as kernels
 from prelayer.ops.paged import paged_decode_
 from support.causal_models import tiny_causal
-from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, tokens_of
+from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, surprise, tokens_of
 from support.vision_models import vision_model, vision_request
 
 SCORINGS = [{}, {"window": 37}, {"softcap": 2.0}, {"sinks": True}, {"window": 300, "sinks": True, "softcap": 3.0}]
@@ -138,17 +138,6 @@ def test_flash_attention_behind_rows_that_are_not_its_own(window):
     out = kernels.flash(q, k, v, starts, (150, 400), scale=0.2, causal=True, window=window)
     assert_close(out[3:53], definition(q[3:53], k[:50], v[:50], 0.2, window))
     assert_close(out[53:], definition(q[53:], k[50:], v[50:], 0.2, window))
-
-
-def surprise(model, request, tokens):
-    """How far the tokens' logits lie below the best, in the model's own forward pass, in standard deviations."""
-    ids = torch.tensor([[*request.token_ids, *tokens[:-1]]], device=model.device)
-    media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
-    if "mm_token_type_ids" in media:
-        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (0, len(tokens) - 1))
-    with torch.no_grad():
-        logits = model(ids, **media).logits[0, -len(tokens) :].float()
-    return float(((logits.amax(1) - logits[range(len(tokens)), tokens]) / logits.std(1)).max())
 
 
 @pytest.mark.gpu

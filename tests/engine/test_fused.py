@@ -35,8 +35,12 @@ def check_kernels(device, dtype, width):
     exact = x.double(), [width], weight.double()
     assert_rounded(fused.norm(x, weight, None, 0.3), functional.rms_norm(*exact, 0.3))
     assert_rounded(fused.norm(x, weight, bias, 0.3), functional.layer_norm(*exact, bias.double(), 0.3))
+    assert_rounded(fused.norm(x, weight, None, 0.3, 1.0), functional.rms_norm(*exact[:2], exact[2] + 1, 0.3))
     x[0, 1, :2] = torch.tensor([-1000, 1000])
-    assert_rounded(fused.silu_and_mul(x, up), functional.silu(x.double()) * up.double(), times=2)
+    assert_rounded(fused.act_and_mul(False, x, up), functional.silu(x.double()) * up.double(), times=2)
+    assert_rounded(
+        fused.act_and_mul(True, x, up), functional.gelu(x.double(), approximate="tanh") * up.double(), times=2
+    )
 
 
 @contextlib.contextmanager
@@ -55,7 +59,9 @@ def test_the_ops_pass_opcheck_and_equal_their_definitions(device, rows):
     for op, arguments, expected in (
         (ops.norm, (x, weight, None, 0.1), x / (x.square().mean(1, keepdim=True) + 0.1).sqrt() * weight),
         (ops.norm, (x, weight, bias, 0.1), functional.layer_norm(x, [24], weight, bias, 0.1)),
+        (ops.norm, (x, weight, None, 0.1, 1.0), functional.rms_norm(x, [24], 1 + weight, 0.1)),
         (ops.silu_and_mul, (x, up), x * x.sigmoid() * up),
+        (ops.gelu_and_mul, (x, up), functional.gelu(x, approximate="tanh") * up),
     ):
         torch.testing.assert_close(op(*arguments), expected)
         torch.library.opcheck(op, arguments)
@@ -81,7 +87,7 @@ def launches(monkeypatch):
         names.add(name if name != "norm" else "RMSNorm" if args[2] is None else "LayerNorm")
         return own(*args)
 
-    for owner, name in ((module, "norm"), (module, "silu_and_mul"), (fused, "cuda_linear_gelu")):
+    for owner, name in ((module, "norm"), (module, "act_and_mul"), (fused, "cuda_linear_gelu")):
         monkeypatch.setattr(owner, name, functools.partial(noting, name, getattr(owner, name)))
     with fused.at_any_size():
         yield names
@@ -99,7 +105,7 @@ def test_tensors_of_over_2_to_the_31_elements():
     x = torch.empty(2**19 + 3, 4096, dtype=torch.bfloat16, device="cuda")
     last = x[-3:].normal_().double()
     assert_rounded(fused.norm(x, x[-1], None, 1e-6)[-3:], functional.rms_norm(last, [4096], last[-1], 1e-6))
-    assert_rounded(fused.silu_and_mul(x, x)[-3:], functional.silu(last) * last, times=2)
+    assert_rounded(fused.act_and_mul(False, x, x)[-3:], functional.silu(last) * last, times=2)
 
 
 @pytest.mark.gpu
@@ -127,8 +133,8 @@ def test_tensors_that_the_kernels_would_misread_are_left(launches):
     assert fused.norm(x, x[0], x[:, 0], 0.1) is None
     assert fused.norm(x, x, x, 0.1) is None
     assert fused.norm(x.double(), x[0].double(), None, 0.1) is None
-    assert fused.silu_and_mul(x, x[:1]) is None
-    assert fused.silu_and_mul(x, x.float()) is None
+    assert fused.act_and_mul(False, x, x[:1]) is None
+    assert fused.act_and_mul(False, x, x.float()) is None
     assert fused.linear_gelu(x.float(), x.float(), x[0].float()) is None
     with torch.autocast("cuda"):
         assert fused.norm(x, x[0], x[1], 0.1) is None
@@ -136,7 +142,7 @@ def test_tensors_that_the_kernels_would_misread_are_left(launches):
 
 def kernels_of(model):
     """SmolVLM's tower keeps its patches transposed in memory, so its LayerNorms are left to torch."""
-    return {"RMSNorm", "silu_and_mul"} | (set() if model.config.model_type == "smolvlm" else {"LayerNorm"})
+    return {"RMSNorm", "act_and_mul"} | (set() if model.config.model_type == "smolvlm" else {"LayerNorm"})
 
 
 def check_job(model, launches):
@@ -173,7 +179,8 @@ def test_in_16_bits_the_tuned_model_is_as_close_to_float32_as_its_own(model_type
 @torch.no_grad()
 def test_every_block_that_is_taken_computes_what_its_own_forward_does(monkeypatch):
     """On values large enough to meet a clamp. Plain PyTorch stands in for the kernels."""
-    monkeypatch.setattr(fused, "silu_and_mul", lambda gate, up: functional.silu(gate) * up)
+    activations = functional.silu, functools.partial(functional.gelu, approximate="tanh")
+    monkeypatch.setattr(fused, "act_and_mul", lambda is_gelu, gate, up: activations[is_gelu](gate) * up)
     monkeypatch.setattr(fused, "linear_gelu", lambda *x: functional.gelu(functional.linear(*x), approximate="tanh"))
     taken = set()
     for make, model_type in [*((tiny_causal, name) for name in CAUSAL_TYPES), (vision_model, "qwen3_vl")]:
@@ -187,7 +194,7 @@ def test_every_block_that_is_taken_computes_what_its_own_forward_does(monkeypatc
                 x = torch.randn(3, first.in_features) * 100
                 assert torch.equal(faster(x), block(x)), model_type
                 taken.add(type(block).__name__)
-    assert {"LlamaMLP", "Qwen2MLP", "Qwen3VLTextMLP", "Qwen3VLVisionMLP"} <= taken
+    assert {"LlamaMLP", "Gemma3MLP", "Qwen2MLP", "Qwen3VLTextMLP", "Qwen3VLVisionMLP"} <= taken
 
 
 def doubled(function):
@@ -246,14 +253,14 @@ def test_a_part_that_its_user_compiled_stays_one_graph(device, monkeypatch):
 
 @pytest.mark.gpu
 def test_kernels_run_in_the_warm_up_and_in_graphs_but_in_no_small_step(monkeypatch):
-    seen, own = [], fused.silu_and_mul
+    seen, own = [], fused.act_and_mul
 
-    def noting(gate, up):
-        out = own(gate, up)
+    def noting(*arguments):
+        out = own(*arguments)
         seen.append((torch.cuda.is_current_stream_capturing(), out is not None))
         return out
 
-    monkeypatch.setattr(fused, "silu_and_mul", noting)
+    monkeypatch.setattr(fused, "act_and_mul", noting)
     generate(vision_model("qwen3_vl", "cuda"), [Request([5, 6, 7])], max_new_tokens=4)
     assert list(dict.fromkeys(seen)) == [(False, True), (False, False), (True, True)]
 
@@ -262,8 +269,10 @@ def test_kernels_run_in_the_warm_up_and_in_graphs_but_in_no_small_step(monkeypat
 def test_interpreted(launches, monkeypatch):
     monkeypatch.setattr(fused, "has_fast_kernels", lambda device: True)
     monkeypatch.setattr(Layers, "are_paged", lambda layers, device: True)
-    for name in ("norm", "silu_and_mul"):  # on a CPU the ops themselves are plain torch
-        monkeypatch.setattr(ops, name, getattr(importlib.import_module("prelayer.ops.triton.fused"), name))
+    module = importlib.import_module("prelayer.ops.triton.fused")  # on a CPU the ops themselves are plain torch
+    monkeypatch.setattr(ops, "norm", module.norm)
+    monkeypatch.setattr(ops, "silu_and_mul", lambda gate, up: module.act_and_mul(gate, up, False))
+    monkeypatch.setattr(ops, "gelu_and_mul", lambda gate, up: module.act_and_mul(gate, up, True))
     for dtype in DTYPES[:2]:
         check_kernels("cpu", dtype, 1100)
     for model_type in ("qwen3_vl", "smolvlm"):

@@ -104,7 +104,7 @@ def test_bad_media_fail_alone(device, first):
         "'pixels', which Qwen2_5_VLForConditionalGeneration does not take": changed(good, pixels=pixels),
         "has no image token": Request([1, 2], media={"pixel_values": pixels, "image_grid_thw": grid}),
         "image 0": changed(good, pixel_values=pixels[:16], image_grid_thw=torch.tensor([[1, 4, 4]])),
-        "is served only with pixel_values or": changed(good, pixel_values=None),
+        "has image_grid_thw, but no pixel_values": changed(good, pixel_values=None),
         "marks padding": changed(good, attention_mask=torch.arange(12) > 0),
         "for 12 token_ids": changed(good, mm_token_type_ids=torch.zeros(1, 5)),
     }
@@ -124,28 +124,7 @@ def test_a_wrong_count_of_placeholders_fails_alone_in_a_batch_of_tiles():
     assert "do not match" in short.error
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "paligemma"])
-def test_two_way_attention_over_images_is_refused(model_type):
-    model = vision_model(model_type)
-    request = vision_request(model, 1, (1, 1, 1), 3)
-    is_image = torch.tensor([request.token_ids]) == IMAGE
-    request = changed(request, token_type_ids=(is_image if model_type == "gemma3" else is_image & False).long())
-    try:
-        error = generate(model, [request])[0].error
-    except ValueError as refusal:
-        error = str(refusal)
-    assert f"(model_type {model_type!r}) cannot be" in error
-    assert "two-way" in error or model_type == "paligemma"
-
-
-def test_text_is_served_beside_refused_images():
-    model, text = vision_model("gemma3"), Request([3, 4, 5])
-    request = vision_request(model, 1, (1, 1, 1), 3)
-    request = changed(request, token_type_ids=(torch.tensor([request.token_ids]) == IMAGE).long())
-    assert tokens_of(generate(model, [request, text], max_new_tokens=6))[1] == alone(model, text)
-
-
-def test_positions_that_the_model_would_not_give_are_refused():
+def test_media_at_positions_that_we_would_not_give_go_to_model_generate_and_text_does_not():
     model = vision_model("llava")
 
     def double(module, args, kwargs):
@@ -153,7 +132,10 @@ def test_positions_that_the_model_would_not_give_are_refused():
             return args, {**kwargs, "position_ids": 2 * torch.arange(9)[None]}
 
     model.get_decoder().register_forward_pre_hook(double, with_kwargs=True)
-    assert "other positions than prelayer" in generate(model, [vision_request(model, 2, (1, 1, 1), 3)])[0].error
+    requests = [vision_request(model, 2, (1, 1, 1), 3), Request([3, 4, 5]), vision_request(model, 2, (1, 1, 1), 3)]
+    with pytest.warns(UserWarning, match="some requests through model.generate.*other positions") as notes:
+        results = generate(model, requests, max_new_tokens=6)
+    assert (tokens_of(results), len(notes)) == ([alone(model, request) for request in requests], 1)
 
 
 def test_a_text_model_takes_no_images():

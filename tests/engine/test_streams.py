@@ -64,7 +64,7 @@ def test_others_pass_a_request_that_is_slow_to_read(llava, monkeypatch):
 
     monkeypatch.setattr(type(processor.tokenizer), "__call__", slow)
     order = []
-    for answer in LLM(model, processor.tokenizer).stream([{"prompt": "w1"}, *[{"prompt": "w2"}] * 9]):
+    for answer in LLM(model, processor.tokenizer).stream([{"prompt": "w1"}, *[prompt(2)] * 9]):
         order.append(answer.index)
         if len(order) == 9:
             released.set()

@@ -10,6 +10,7 @@ from prelayer.integrations.serving import Request
 from transformers import GenerationConfig
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_TYPES = {"mm_token_type_ids", "token_type_ids"}
 
 
 @torch.no_grad()
@@ -17,10 +18,10 @@ def alone(model, request, count=6):
     """`model.generate`. Rows stand in for the embeddings of the first tokens, as PEFT has it for a soft prompt."""
     rows = [t.to(model.device) for t in (request.soft_prompt, request.prompt_embeds) if t is not None]
     num_rows = sum(map(len, rows))
-    ids = torch.tensor([[1] * num_rows + list(request.token_ids)], device=model.device)
+    ids = torch.tensor([[0] * num_rows + list(request.token_ids)], device=model.device)
     media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
-    if "mm_token_type_ids" in media:
-        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (num_rows, 0))
+    for name in media.keys() & _TYPES:
+        media[name] = torch.nn.functional.pad(media[name], (num_rows, 0))
 
     def put_rows(module, args, embeds):
         return torch.cat([*rows, embeds[0, num_rows:]])[None] if rows and embeds.shape[:-1] == ids.shape else None
@@ -29,6 +30,17 @@ def alone(model, request, count=6):
     with model.get_input_embeddings().register_forward_hook(put_rows):
         media["attention_mask"] = torch.ones_like(ids)
         return model.generate(ids, generation_config=settings, eos_token_id=None, **media)[0, ids.size(1) :].tolist()
+
+
+def surprise(model, request, tokens):
+    """How far the tokens' logits lie below the best, in the model's own forward pass, in standard deviations."""
+    ids = torch.tensor([[*request.token_ids, *tokens[:-1]]], device=model.device)
+    media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
+    for name in media.keys() & _TYPES:
+        media[name] = torch.nn.functional.pad(media[name], (0, len(tokens) - 1))
+    with torch.no_grad():
+        logits = model(ids, **media).logits[0, -len(tokens) :].float()
+    return float(((logits.amax(1) - logits[range(len(tokens)), tokens]) / logits.std(1)).max())
 
 
 def request_of(inputs, **more):

@@ -1,10 +1,12 @@
-"""What the engine does with each causal model type. Past the first four, a key is the reason of a refusal.
+"""What the engine does with each causal model type. Past the first two, a key is why it runs through `model.generate`.
 
 "unbuilt" types cannot be made tiny by shrinking their default config.
 """
 
 _TYPES = {
-    "served": "afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm "
+    "served": "gemma3n_text gemma4 gemma4_text "
+    "falcon_h1 lfm3 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next zamba zamba2 "
+    "afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm "
     "deepseek_v2 deepseek_v3 diffllama emu3 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo "
     "flint fuyu gemma gemma2 gemma3 gemma3_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe "
     "glm4_moe_lite got_ocr2 gpt-sw3 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe "
@@ -18,8 +20,7 @@ _TYPES = {
     "gemma4_assistant gemma4_unified_assistant granitemoehybrid inkling2_loop_text inkling2_text jamba "
     "kimi_linear kolibri1_1 lfm2_moe mamba2 musicgen musicgen_melody qwen4_exp qwen4_exp_text reformer "
     "xlstm xmod zaya",
-    "text only": "gemma3n_text gemma4 gemma4_text",
-    "short prompts only": "moshi",
+    "its masks do not": "moshi",
     "its attention takes indices": "axk2 deepseek_v32 glm_moe_dsa hy_v4 qwen4 qwen4_moe qwen4_moe_text qwen4_text",
     "position from position_ids": "bart bigbird_pegasus blenderbot blenderbot-small camembert data2vec-text marian "
     "mbart pegasus plbart roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl",
@@ -30,8 +31,7 @@ _TYPES = {
     "fails a trial run": "deepseek_v4",
     "neither causal nor a causal sliding window": "doge llama4 llama4_text",
     "asks its cache for layers": "dory mllama",
-    "meet outside attention": "falcon_h1 lara_mini lfm3 minimax nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe "
-    "qwen3_5_moe_text qwen3_5_text qwen3_next recurrent_gemma zamba zamba2",
+    "meet outside attention": "lara_mini minimax recurrent_gemma",
     "asks its cache for is_initialized": "hrm_text",
     "its attention takes position_bias": "inkling_text",
 }

@@ -22,6 +22,8 @@ _TEXT = {
     "head_dim": 16,
     "pad_token_id": 0,
 }
+_GEMMA3 = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+_GEMMA3 |= {"query_pre_attn_scalar": 4}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOWER |= {"image_size": TILE, "patch_size": 4}
 _OWN = {  # the text model's type, the tower's fields, the rest
@@ -34,19 +36,22 @@ _OWN = {  # the text model's type, the tower's fields, the rest
 }
 
 
-def vision_model(model_type, device="cpu"):
+def vision_model(model_type, device="cpu", **text_fields):
     """It never generates a placeholder, which `model.generate` could not read back."""
-    if model_type in WITH_GRIDS:
+    if model_type not in _OWN:
         model = tiny_model(model_type)
         for name, parameter in model.named_parameters():
             if "norm" in name:  # or a norm's weight could be left out unseen
                 parameter.data += 0.2 * torch.randn_like(parameter)
             elif ".experts." in name:  # or attention alone would decide, and answers would be much alike
                 torch.nn.init.normal_(parameter, std=0.3)
+            elif name.endswith(("A_log", "dt_bias")):  # or a recurrent state would be forgotten at once
+                torch.nn.init.normal_(parameter, -1.5, 0.5)
     else:
         text_type, tower, more = _OWN[model_type]
         token = "image_token_index" if model_type in ("llava", "gemma3", "paligemma") else "image_token_id"
-        text, tower = {"model_type": text_type, **_TEXT}, {**_TOWER, **tower}
+        text, tower = {"model_type": text_type, **_TEXT, **text_fields}, {**_TOWER, **tower}
+        text |= _GEMMA3 if model_type == "gemma3" else {"num_hidden_layers": 4} if model_type == "paligemma" else {}
         config = transformers.AutoConfig.for_model(
             model_type, text_config=text, vision_config=tower, **{token: IMAGE}, **more
         )
@@ -54,6 +59,17 @@ def vision_model(model_type, device="cpu"):
         for parameter in model.parameters():
             torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and bool(parameter.any())), 0.15)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    if "gemma" in model_type:  # whose scaled embedding would drown its layers, and repeat a token for ever
+        model.get_input_embeddings().weight.data /= HIDDEN
+        torch.nn.init.normal_(model.lm_head.weight, std=0.15)
+        for name, parameter in model.named_parameters():
+            parameter.data *= (
+                4
+                if name.endswith("patch_embedding.weight")
+                else 0.1
+                if "vision" in name and name.endswith("bias")
+                else 1
+            )
     model.lm_head.weight.data[IMAGE:] = 0
     model.generation_config = transformers.GenerationConfig()
     return model.to(device)
@@ -61,7 +77,7 @@ def vision_model(model_type, device="cpu"):
 
 def vision_request(model, *parts, **more):
     """As `tiny_prompt`. For a model without grids, (t, h, w) is a picture of h tiles."""
-    if model.config.model_type in WITH_GRIDS:
+    if model.config.model_type not in _OWN:
         return request_of(tiny_prompt(model, *parts), **more)
     ids = []
     for part in parts:

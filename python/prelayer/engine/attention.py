@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from prelayer.engine.cache.specs import AttentionSpec
-from prelayer.engine.metadata import Segment, StepMetadata
+from prelayer.engine.metadata import Segment
+from prelayer.engine.model.kernels import why_no_triton
+from prelayer.engine.recurrent import StepStates
 from prelayer.ops import attention
 from prelayer.ops.paged import paged_decode_
 from prelayer.patching.cache import RotatingCache
@@ -46,7 +48,7 @@ class Layers(NamedTuple):
     fits_flash: bool
 
     def are_paged(self, device: torch.device) -> bool:
-        return self.is_direct and attention.has_fast_kernels(device)
+        return self.is_direct and not why_no_triton(device)
 
 
 class LayerCache(NamedTuple):
@@ -65,8 +67,8 @@ class _Scoring(TypedDict):
 class StepAttention(RotatingCache):
     """The model calls `update` and then this object, layer after layer, with tensors of [1, heads, tokens, width]."""
 
-    def __init__(self, layers: Layers, caches: Sequence[LayerCache], step: StepMetadata, uses_flash: bool) -> None:
-        self._step, self._uses_flash = step, uses_flash
+    def __init__(self, layers: Layers, caches: Sequence[LayerCache], states: StepStates, uses_flash: bool) -> None:
+        self.states, self._step, self._uses_flash = states, states.step, uses_flash
         self._updates, self._windows = zip(layers.specs, caches, strict=True), iter(layers.windows)
         self._shared: dict[Hashable, Tensor] = {}  # what all layers of a window need
 
@@ -105,8 +107,10 @@ class StepAttention(RotatingCache):
             scale=q.size(-1) ** -0.5 if scaling is None else scaling, softcap=softcap or 0.0, sinks=s_aux
         )
         if step.segments:
-            gathered = self._flash if self._uses_flash else self._by_segments
-            out = gathered(q, k[0].transpose(0, 1), v[0].transpose(0, 1), window, scoring)
+            k, v = k[0].transpose(0, 1), v[0].transpose(0, 1)
+            out = (self._flash if self._uses_flash else self._by_segments)(q, k, v, window, scoring)
+            if step.two_way.get(window):
+                self._attend_two_way_(out, q, k, v, window, scoring)
         else:
             out = q.new_empty(q.shape)
         if step.num_paged:
@@ -122,9 +126,7 @@ class StepAttention(RotatingCache):
                 step["cu_seqlens_q"][step.num_paged :].int(),
                 step["cu_seqlens_k", window].int(),
             )
-        max_q = max(segment.queries.stop - segment.queries.start for segment in step.segments[window])
-        max_k = max(segment.keys.stop - segment.keys.start for segment in step.segments[window])
-        sizes = (shared["q"], shared[window]), (max_q, max_k)
+        sizes = (shared["q"], shared[window]), _longest(step.segments[window])
         return attention.flash(q, k, v, *sizes, scale=scoring["scale"], causal=True, window=window).contiguous()
 
     def _by_segments(self, q: Tensor, k: Tensor, v: Tensor, window: int, scoring: _Scoring) -> Tensor:
@@ -137,9 +139,26 @@ class StepAttention(RotatingCache):
                 out[segment.queries] = attention.causal(*inputs, window, **scoring)
         return out
 
+    def _attend_two_way_(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int, scoring: _Scoring) -> None:
+        step, spans = self._step, self._step.two_way[window]
+        if not self._uses_flash:
+            for queries, keys, _ in spans:
+                out[queries] = attention.causal(q[queries], k[keys], v[keys], window, sees_ahead=True, **scoring)
+            return
+        rows, seen = step["two_way", "q", window], step["two_way", "k", window]
+        cu_seqlens = step["two_way cu_seqlens", "q", window].int(), step["two_way cu_seqlens", "k", window].int()
+        sizes = cu_seqlens, _longest(spans)
+        out[rows] = attention.flash(
+            q[rows], k[seen], v[seen], *sizes, scale=scoring["scale"], causal=False, window=window
+        )
+
     def _visible(self, window: int, segment: Segment) -> Tensor:
         if (name := (window, segment.keys.start)) not in self._shared:
             counts = self._step["seqlens_k", window][segment.queries]
             length = (segment.keys.stop - segment.keys.start) // len(counts)
             self._shared[name] = torch.arange(length, device=counts.device) < counts[:, None]
         return self._shared[name]
+
+
+def _longest(segments: list[Segment]) -> tuple[int, int]:
+    return max(s.queries.stop - s.queries.start for s in segments), max(s.keys.stop - s.keys.start for s in segments)

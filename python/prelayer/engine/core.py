@@ -1,34 +1,23 @@
-"""The engine's loop, over token ids. A step is queued before the tokens of the one before it are read:
-
-    host     | schedule n, launch its forward | read tokens n - 1 | launch sampling n | schedule n + 1 ...
-    device   |  forward n - 1 | sampling n - 1 | forward n ............................| sampling n |
-
-So the host's work hides behind the GPU's, and sampling still knows all of a sequence's tokens.
-"""
+"""The engine over token ids: streams of requests in, answers out, through steps or else through `model.generate`."""
 
 import dataclasses
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
-import torch
 from transformers import PreTrainedModel
 
 from prelayer._text import shortened
 from prelayer.engine.answer import Answer
-from prelayer.engine.cache.sizing import MAX_RUNNING, sizes_for
-from prelayer.engine.encoder import Encoded, Encoder
+from prelayer.engine.fallback import Fallback, device_for_inputs
 from prelayer.engine.inputs.prefetch import Prefetcher, Task
 from prelayer.engine.inputs.prompts import PromptMaker
-from prelayer.engine.metadata import in_step_order
-from prelayer.engine.model import context, fusion, probe, warmup
-from prelayer.engine.model_runner import ModelRunner
+from prelayer.engine.model import context, probe
 from prelayer.engine.options import Options
-from prelayer.engine.sampler import Sampled, sample
-from prelayer.engine.scheduler import Scheduler
 from prelayer.engine.sequence import Sequence
+from prelayer.engine.stepper import Stepper
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,16 +29,18 @@ class _Call:
 
 
 class Engine:
-    """Making one raises ValueError for a model that cannot be served. Several streams may be open, in one thread."""
+    """Making one raises ValueError for a model that cannot generate. Several streams may be open, in one thread."""
 
     def __init__(self, model: PreTrainedModel, options: Options, captures_graphs: bool) -> None:
+        if not model.can_generate():
+            raise ValueError(f"{probe.name_of(model)} generates no text: it gives embeddings, scores or labels")
         self._model, self._options, self._captures_graphs = model, options, captures_graphs
-        self._device, self._dtype = model.device, model.dtype
-        self._lifetime, self._in_call = ExitStack(), ExitStack()
+        self._device, self._dtype = device_for_inputs(model), model.dtype
+        self._stepper: Stepper | None = None
+        self._in_call, self._in_steps = ExitStack(), ExitStack()
         self._calls: set[_Call] = set()
         self._open: dict[Sequence, _Call] = {}
-        self._encoding: deque[tuple[Future[Encoded], list[Sequence]]] = deque()
-        self._sampled: Sampled | None = None
+        self._noted: set[str] = set()
         self._is_closed, self._busy = False, threading.Lock()
         self._set_up()
 
@@ -62,8 +53,7 @@ class Engine:
                 try:
                     with self._stepping():
                         self._take(call)
-                        self._collect_features()
-                        self._step()
+                        self._advance()
                 finally:  # what is finished comes before a failure
                     while call.answers:
                         yield call.answers.popleft()
@@ -79,37 +69,31 @@ class Engine:
         for call in self._calls:
             call.num_open += 1  # so that it does not end as if it were complete
             call.prefetcher.close()
-        with self._lifetime, self._in_call:
-            self._open.clear()
-        for name in ("_model", "_forwards", "_encoder", "_scheduler", "_stamp"):  # the weights may now be freed
+        with ExitStack() as stack:
+            stack.callback(self._close_stepper)
+            self._in_call.close()
+        self._open.clear()
+        for name in ("_model", "_fallback", "_stamp"):  # the weights may now be freed
             vars(self).pop(name, None)
 
     def _set_up(self) -> None:
-        model, options = self._model, self._options
-        self._lifetime.close()
-        if (model.device, model.dtype) != (self._device, self._dtype):
+        model = self._model
+        self._close_stepper()
+        if (device_for_inputs(model), model.dtype) != (self._device, self._dtype):
             raise ValueError(f"the model was moved to {model.dtype} on {model.device}: make a new LLM for it")
-        with ExitStack() as lifetime:
-            with torch.no_grad(), context.without_cudnn_attention():
-                self._capabilities = capabilities = probe.examine(model)
-                expected = warmup.own_logits(model) if capabilities.syncs_in_decode is None else None
-                lifetime.enter_context(context.patched(model))
-                fuses = capabilities.layers.are_paged(self._device)
-                self._forwards = fusion.faster_forwards(model, fuses)
-            self.sizes = sizes_for(model, capabilities.layers.specs, capabilities.max_length, options)
-            with context.in_call(model, self._forwards), context.launching(self._device):
-                if expected is not None:
-                    capabilities.syncs_in_decode = warmup.warm_up(model, capabilities, self.sizes, expected)
-                self._runner = ModelRunner(model, capabilities, self.sizes)
-            lifetime.callback(delattr, self, "_runner")
-            warmup.warn_if_slow(model, capabilities)
-            self._forwards |= fusion.compiled_forwards(model) if options.compile else {}
-            if self._captures_graphs:
-                with context.in_call(model, self._forwards), context.launching(self._device):
-                    self._runner.capture_graphs()
-            self._lifetime = lifetime.pop_all()
-        self.prompts = PromptMaker(model, capabilities, self.sizes)
-        self._scheduler, self._stamp = Scheduler(self.sizes, options), context.stamp(model)
+        self._fallback = Fallback(model, self._options)
+        try:
+            self._stepper = Stepper(model, self._options, self._captures_graphs)
+            self.prompts = PromptMaker(model, (self._stepper.capabilities, self._stepper.sizes))
+        except probe.UnservedError as error:
+            self.prompts = PromptMaker(model, error.reason)
+        self._step_tokens = self._stepper.sizes.max_batch_tokens if self._stepper else self._fallback.max_batch_tokens
+        self._stamp = context.stamp(model)
+
+    def _close_stepper(self) -> None:
+        stepper, self._stepper = self._stepper, None
+        if stepper:
+            stepper.close()
 
     @contextmanager
     def _call(self, tasks: Iterable[Task], num_threads: int) -> Iterator[_Call]:
@@ -119,11 +103,11 @@ class Engine:
                 if context.stamp(self._model) != self._stamp:
                     self._stamp = []  # until it has worked
                     self._set_up()
-                self._in_call.enter_context(context.in_call(self._model, self._forwards))
+                self._in_call.enter_context(context.in_call(self._model))
+                self._in_call.push(self._in_steps)
                 self._in_call.callback(self._abort_left)
-                self._encoder = Encoder(self._model, self._capabilities, self.sizes.max_batch_tokens)
-                self._in_call.enter_context(closing(self._encoder))
-        self._calls.add(call := _Call(Prefetcher(tasks, 2 * self.sizes.max_batch_tokens, num_threads)))
+                self._is_in_steps = False
+        self._calls.add(call := _Call(Prefetcher(tasks, 2 * self._step_tokens, num_threads)))
         try:
             yield call
         finally:
@@ -144,93 +128,80 @@ class Engine:
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        with self._alone(), context.launching(self._device):
+        with self._alone():
+            if self._stepper and not self._is_in_steps:
+                self._in_steps.close()
+                self._in_steps.enter_context(self._stepper.active())
+                self._is_in_steps = True
             try:
-                self._abort_left()
-                yield
-            except BaseException:  # it may come anywhere, and blocks may be published that no step has written
-                self._scheduler, self._sampled = Scheduler(self.sizes, self._options), None
-                for sequence in self._open:
-                    sequence.num_tokens, sequence.num_computed, sequence.slot = len(sequence.token_ids), 0, -1
-                    self._scheduler.add(sequence)
+                with context.launching(self._device):
+                    self._abort_left()
+                    yield
+            except BaseException:
+                if self._stepper:
+                    self._stepper.restart(s for s in self._open if s not in self._fallback.waiting)
                 raise
 
     def _abort_left(self) -> None:
         """Drops the sequences of streams that were left."""
         for sequence in [sequence for sequence, call in self._open.items() if call not in self._calls]:
             self._drop(sequence)
-        if not self._calls or self._is_closed:
-            self._sampled = None
-            self._encoding.clear()
-            self._runner.drop_rows(set())
-            self._runner.check()
 
     def _take(self, call: _Call) -> None:
-        """Keeps the next step's prompts at hand."""
-        scheduler, step = self._scheduler, self.sizes.max_batch_tokens
-        if call.prefetcher.is_done or len(scheduler.waiting) >= MAX_RUNNING or scheduler.num_to_prefill() >= step:
+        if call.prefetcher.is_done or self._fallback.is_full or (self._stepper and not self._stepper.wants_prompts):
             return
-        with_media = []
-        for taken in call.prefetcher.take(step, is_idle=not self._open):
+        stepped = []
+        for taken in call.prefetcher.take(self._step_tokens, is_idle=not self._open):
             if isinstance(taken, Answer):
                 call.answers.append(taken)
             for sequence in taken if isinstance(taken, list) else ():
-                sequence.max_length = min(sequence.max_length, self.sizes.cache_tokens + 1)  # the last is never cached
                 self._open[sequence], call.num_open = call, call.num_open + 1
-                scheduler.add(sequence)
-                if sequence.prompt.features:
-                    sequence.is_ready = False
-                    with_media.append(sequence)
-        if with_media:
-            self._encoding.append((self._encoder.submit([*dict.fromkeys(s.prompt for s in with_media)]), with_media))
+                if sequence.prompt.fallback:
+                    self._fall_back(sequence, sequence.prompt.fallback)
+                else:
+                    stepped.append(sequence)
+        if self._stepper:
+            self._stepper.add(stepped)
 
-    def _collect_features(self) -> None:
-        while self._encoding:
-            future, sequences = self._encoding[0]
-            while not future.done():
-                if not self._has_time():
-                    return
-                wait([future], 0.001)
-            errors, computed = future.result()
-            if computed is not None:
-                computed.wait()  # on the steps' stream, and not on the host
-            for sequence in sequences:
-                sequence.is_ready = True
-                if sequence.prompt in errors and sequence in self._open:
-                    self._fail(sequence, errors[sequence.prompt])
-            self._encoding.popleft()
+    def _advance(self) -> None:
+        if self._stepper:
+            for sequence, error in self._stepper.unserved():
+                if sequence in self._open and error is not None:
+                    self._fail(sequence, error)
+                elif sequence in self._open:
+                    self._fall_back(sequence, str(sequence.prompt.fallback))
+            self._stepper.step(self._on_token)
+        if self._fallback.is_full or 0 < len(self._fallback.waiting) == len(self._open):
+            self._is_in_steps = False
+            self._in_steps.close()
+            self._fallback.run(self._on_token, self._fail)
 
-    def _has_time(self) -> bool:
-        """Whether features would fill the next step, and launching it at once would not keep the GPU any busier."""
-        scheduler, copied = self._scheduler, self._sampled and self._sampled.copied
-        if not scheduler.can_admit or scheduler.num_to_prefill(only_ready=True) >= self.sizes.max_batch_tokens:
-            return False
-        return not copied.query() if copied else not scheduler.num_to_prefill(only_ready=True) and not scheduler.running
+    def _fall_back(self, sequence: Sequence, reason: str) -> None:
+        self._fallback.waiting[sequence] = None
+        if reason not in self._noted:
+            self._noted.add(reason)
+            who = probe.name_of(self._model) + " runs" + " some requests" * bool(self._stepper)
+            warnings.warn(f"{who} through model.generate, and so more slowly: {reason}", stacklevel=1)
 
-    def _step(self) -> None:
-        chunks = in_step_order(self._scheduler.schedule())
-        try:
-            logits = self._runner.run(chunks) if chunks else None
-        except Exception as error:  # whatever a model raises here, the fault is no one request's
-            raise RuntimeError(f"a step failed with {type(error).__name__}: {error}") from error
-        finally:
-            self._read_tokens()
-        for sequence, *_ in chunks:
-            if sequence.num_tokens == sequence.max_length:  # or the next step would compute a token too many
-                self._scheduler.remove(sequence)
-        if logits is not None:
-            self._sampled = sample(self._runner.tokens, logits, chunks)
+    def _on_token(self, sequence: Sequence, token: int | None) -> None:
+        if call := self._open.get(sequence):
+            call.num_new_tokens += 1
+            try:
+                if reason := sequence.append(token):
+                    self._finish(sequence, reason)
+                elif self._stepper and len(sequence.token_ids) == sequence.max_length:
+                    self._outgrow(sequence, self._stepper)
+            except Exception as error:  # such as from its `stop` function
+                self._fail(sequence, shortened(error))
 
-    def _read_tokens(self) -> None:
-        sampled, self._sampled = self._sampled, None
-        for sequence, token in sampled.read() if sampled else ():
-            if call := self._open.get(sequence):
-                call.num_new_tokens += 1
-                try:
-                    if reason := sequence.append(token):
-                        self._finish(sequence, reason)
-                except Exception as error:  # such as from its `stop` function
-                    self._fail(sequence, shortened(error))
+    def _outgrow(self, sequence: Sequence, stepper: Stepper) -> None:
+        if sequence.max_length < stepper.capabilities.max_length:
+            raise ValueError(
+                f"the prompt's {sequence.prompt_len} tokens and {len(sequence.choice.token_ids)} new have filled the "
+                f"KV cache, short of the {sequence.max_tokens} that were asked for"
+            )
+        stepper.remove(sequence)
+        self._fall_back(sequence, f"a request exceeds {stepper.capabilities.limited_by}")
 
     def _finish(self, sequence: Sequence, reason: str) -> None:
         choice, answer = sequence.choice, sequence.answer
@@ -250,7 +221,9 @@ class Engine:
         call.answers.append(answer)
 
     def _drop(self, sequence: Sequence) -> _Call:
-        self._scheduler.remove(sequence)
+        self._fallback.waiting.pop(sequence, None)
+        if self._stepper:
+            self._stepper.remove(sequence)
         call = self._open.pop(sequence)
         call.num_open -= 1
         return call

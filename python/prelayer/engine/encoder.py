@@ -5,26 +5,22 @@ sizes back from the GPU, so it has a thread and a CUDA stream of its own, on whi
 """
 
 import contextvars
-import inspect
+import hashlib
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from prelayer._text import shortened
-from prelayer.engine.inputs.media import Features, Media
-from prelayer.engine.model import masks, probe
+from prelayer.engine.cache.sizing import Sizes
+from prelayer.engine.inputs.media import Features
 from prelayer.engine.model.context import launching
-from prelayer.engine.model.decoder import DEEPSTACK, Keywords, before_decoder
-from prelayer.engine.model.probe import Capabilities, RefusalError
+from prelayer.engine.model.decoder import DEEPSTACK, at_decoder
+from prelayer.engine.model.media_probe import probe_media
+from prelayer.engine.model.probe import Capabilities
 from prelayer.engine.sequence import Prompt
-from prelayer.patching import internals
-
-_SERVED = ("inputs_embeds", "position_ids", "attention_mask", "visual_pos_masks", DEEPSTACK)
 
 
 class Encoded(NamedTuple):
@@ -32,13 +28,9 @@ class Encoded(NamedTuple):
     computed: torch.cuda.Event | None
 
 
-class _AtDecoder(BaseException):
-    """No `except Exception` in a model can keep it."""
-
-
 class Encoder:
-    def __init__(self, model: PreTrainedModel, capabilities: Capabilities, max_batch_tokens: int) -> None:
-        self._model, self._capabilities, self._max_tokens = model, capabilities, max_batch_tokens
+    def __init__(self, model: PreTrainedModel, capabilities: Capabilities, sizes: Sizes) -> None:
+        self._model, self._capabilities, self._sizes = model, capabilities, sizes
         self._device = model.device
         self._thread = ThreadPoolExecutor(1, "prelayer-encoder")
 
@@ -51,22 +43,46 @@ class Encoder:
         return future
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown()
 
     def _needs_probe(self, prompt: Prompt) -> bool:
-        return prompt.unprobed is not None and frozenset(prompt.unprobed.inputs) not in self._capabilities.probed_media
+        return prompt.media_kind not in self._capabilities.media_kinds
+
+    def _settle(self, prompt: Prompt) -> None:
+        """Gives the prompt its two-way spans, or else the reason why steps cannot serve it."""
+        kinds = self._capabilities.media_kinds
+        if prompt.media and self._needs_probe(prompt):
+            kinds[prompt.media_kind] = probe_media(self._model, self._capabilities, prompt.media, prompt.features)
+        if isinstance(verdict := kinds[prompt.media_kind], str):
+            prompt.fallback = verdict
+            return
+        spans = verdict.spans(prompt.token_types)
+        if any(stop - start > self._sizes.max_two_way for start, stop in spans):
+            prompt.fallback = f"its attention is two-way over more than {self._sizes.max_two_way} tokens"
+            return
+        prompt.media = prompt.media if prompt.may_outgrow_steps else None
+        prompt.two_way, prompt.two_way_windows = spans, verdict.windows
+        for start, stop in spans:  # a block with a part of one depends on all of it
+            digests = (
+                span.source.digest
+                for span in prompt.spans
+                if isinstance(span.source, Features) and span.runs[0][0] < stop
+            )
+            tag = hashlib.sha256(repr((start, prompt.token_ids[:stop], *digests)).encode()).digest()
+            first = start // self._sizes.block_size
+            prompt.block_keys[first:] = [hashlib.sha256(key + tag).digest() for key in prompt.block_keys[first:]]
 
     def _encode_all(self, prompts: list[Prompt]) -> Encoded:
         errors: dict[Prompt, str] = {}
         with launching(self._device, is_urgent=True):
             for prompt in prompts:
                 try:
-                    if prompt.unprobed and self._needs_probe(prompt):
-                        self._encode_and_probe(prompt.unprobed, prompt.features)
+                    self._settle(prompt)
                 except ValueError as error:
                     errors[prompt] = str(error)
-                prompt.unprobed = None
-            wanted = dict.fromkeys(f for p in prompts if p not in errors for f in p.features if f.inputs)
+            wanted = dict.fromkeys(
+                f for p in prompts if p not in errors and not p.fallback for f in p.features if f.inputs
+            )
             batches = self._batches(wanted)
             for batch in batches:
                 try:
@@ -83,8 +99,8 @@ class Encoder:
         batches: list[list[Features]] = []
         filling: dict[object, tuple[list[Features], int]] = {}
         for features in wanted:
-            batch, total = filling.get(features.group, ([], self._max_tokens))
-            if total >= self._max_tokens:
+            batch, total = filling.get(features.group, ([], self._sizes.max_batch_tokens))
+            if total >= self._sizes.max_batch_tokens:
                 batch, total = [], 0
                 batches.append(batch)
             batch.append(features)
@@ -99,62 +115,7 @@ class Encoder:
         if self._device.type == "cuda":  # they were uploaded on another stream
             for tensor in (tensor for features in batch for tensor in features.inputs.values()):
                 tensor.record_stream(torch.cuda.current_stream())
-        given = self._at_decoder(input_ids=ids, position_ids=torch.zeros_like(ids), **joined)
+        given = at_decoder(self._model, input_ids=ids, position_ids=torch.zeros_like(ids), **joined)
         levels = [given["inputs_embeds"][0], *(given.get(DEEPSTACK) or ())]
         for features, *parts in zip(batch, *(level.split(counts) for level in levels), strict=True):
             features.rows, features.inputs = torch.cat(parts, 1), {}
-
-    def _encode_and_probe(self, media: Media, held: list[Features]) -> None:
-        """Lets the model prepare a whole prompt by itself, and checks that rows and positions say all that it does."""
-        model, ids = self._model, media.token_ids.to(self._device)
-        with (
-            probe.attending_with(masks.NAME, model),
-            masks.watching_masks() as asked,
-            internals.replaced(model.base_model, "rope_deltas", None),
-        ):
-            try:
-                given = self._at_decoder(input_ids=ids, **{n: t.to(self._device) for n, t in media.inputs.items()})
-            except Exception as error:
-                raise ValueError(f"the model cannot encode media: {shortened(error)}") from error
-        places = torch.cat([item.places for item in media.items]).sort().values
-        with probe.refusing(model, "given images"):
-            if any(window is None for _, window in asked):
-                raise RefusalError("its attention is two-way over them")
-            self._check(given, media, places.to(self._device))
-        rows = torch.cat([given["inputs_embeds"][0, places], *(given.get(DEEPSTACK) or ())], 1)
-        for features, item in zip(held, media.items, strict=True):
-            if features.inputs:
-                features.rows, features.inputs = rows[torch.searchsorted(places, item.places)], {}
-        self._capabilities.probed_media.add(frozenset(media.inputs))
-
-    def _check(self, given: Keywords, media: Media, places: Tensor) -> None:
-        decoder, ids = self._model.get_decoder(), media.token_ids.to(self._device)
-        for name in inspect.signature(decoder.forward).parameters:
-            if name not in _SERVED and isinstance(given.get(name), Tensor | list | tuple):
-                raise RefusalError(f"its language model also takes {name}")
-        if given.get(DEEPSTACK) and not hasattr(type(decoder), internals.ADD_DEEPSTACK):
-            raise RefusalError("it adds deepstack features in a way of its own")
-        is_text = torch.ones_like(ids, dtype=torch.bool).index_fill_(1, places, False)
-        embeds = given["inputs_embeds"]
-        if embeds.shape[:2] != ids.shape or not embeds[is_text].equal(decoder.get_input_embeddings()(ids[is_text])):
-            raise RefusalError("it changes more of a prompt than the rows under its placeholder tokens")
-        indices = torch.arange(ids.size(1), device=self._device)[None]
-        ours = indices if media.layout is None else media.layout.dense().to(self._device)
-        theirs = indices if given.get("position_ids") is None else given["position_ids"]
-        # Before its axes, a model may put each token's index.
-        axes = theirs.reshape(-1, ids.size(1))[-len(ours) :]
-        if (theirs.dim() == 3 and media.layout is None) or not (axes == ours).all():
-            raise RefusalError("it gives their tokens other positions than prelayer does")
-
-    def _at_decoder(self, **inputs: Tensor) -> Keywords:
-        given: Keywords = {}
-
-        def stop(keywords: Keywords) -> NoReturn:
-            given.update(keywords)
-            raise _AtDecoder
-
-        with before_decoder(stop), suppress(_AtDecoder):
-            self._model(**inputs, use_cache=False)
-        if given.get("inputs_embeds") is None:
-            raise ValueError("it gives its language model no inputs_embeds")
-        return given

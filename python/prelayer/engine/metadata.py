@@ -52,6 +52,7 @@ class StepMetadata:
         self._places: dict[Hashable, slice] = {}
         self._tensors: dict[Hashable, Tensor] = {}
         self.segments: dict[int, list[Segment]] = {}  # by window
+        self.two_way: dict[int, list[Segment]] = {}
 
         cu_seqlens_q = [0, *itertools.accumulate(chunk.stop - chunk.start for chunk in chunks)]
         starts = [chunk.start for chunk in chunks if chunk.is_decode]
@@ -66,6 +67,12 @@ class StepMetadata:
             reach *= 4
         self.table_width = -(-reach // sizes.block_size)
         self.put("cache_seqlens", starts, -1)
+        self.num_decodes = len(starts) + padding
+        self.prefills = [slice(*pair) for pair in itertools.pairwise(cu_seqlens_q[len(starts) :])]
+        if sizes.state_bytes:
+            self.put("state_slots", [chunk.sequence.slot for chunk in chunks], sizes.max_running)
+            self.put("fresh_slots", [chunk.sequence.slot for chunk in chunks if chunk.is_first], None)
+            self.put("cu_seqlens_prefill", [start - len(starts) for start in cu_seqlens_q[len(starts) :]], None)
         for spec in set(sizes.specs):
             if self.num_paged:
                 self._put_table(spec.window, chunks[:count])
@@ -90,6 +97,11 @@ class StepMetadata:
         if name not in self._tensors:
             self._tensors[name] = self._sent[self._places[name]]
         return self._tensors[name]
+
+    def on_host(self, name: Hashable) -> Tensor:
+        if (key := (name, "host")) not in self._tensors:
+            self._tensors[key] = torch.tensor(self._values[self._places[name]].tolist(), device="cpu")
+        return self._tensors[key]
 
     def _put_table(self, window: int, chunks: Sequence[Chunk]) -> None:
         table = array("q", bytes(8 * self.table_width * self.num_paged))
@@ -119,6 +131,22 @@ class StepMetadata:
             segments.append(Segment(slice(starts[first], starts[stop]), keys, is_decode))
             first = stop
         self.put(("gathered", window), np.concatenate(seen) if any(chunk.start for chunk in chunks) else [])
+        if not all(chunk.is_decode for chunk in chunks):
+            self._put_two_way(spec, chunks, starts, [0, *itertools.accumulate(map(len, seen))])
+
+    def _put_two_way(self, spec: AttentionSpec, chunks: Sequence[Chunk], starts: list[int], keys: list[int]) -> None:
+        """The queries of each two-way span attend again, to all of the chunk's keys up to that span's end."""
+        spans = self.two_way[spec.window] = []
+        for (sequence, start, stop, *_), query, key in zip(chunks, starts, keys, strict=False):
+            query, key = query - start, key - spec.first_seen(start)  # where position 0 would lie
+            for first, end in sequence.prompt.two_way if spec.window in sequence.prompt.two_way_windows else ():
+                if (first := max(first, start)) < end <= stop:
+                    queries = slice(query + first, query + end)
+                    spans.append(Segment(queries, slice(key + spec.first_seen(first), key + end), False))
+        for name, sides in (("q", [s.queries for s in spans]), ("k", [s.keys for s in spans])) if spans else ():
+            ranges = [np.arange(side.start, side.stop) for side in sides]
+            self.put(("two_way", name, spec.window), np.concatenate(ranges))
+            self.put(("two_way cu_seqlens", name, spec.window), [0, *itertools.accumulate(map(len, ranges))])
 
     def _slots(self, spec: AttentionSpec, chunk: Chunk) -> NDArray[np.int64]:
         """Of the keys that the chunk sees, its own last."""

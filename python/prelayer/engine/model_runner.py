@@ -12,8 +12,9 @@ from prelayer.engine.attention import LayerCache, StepAttention, attending
 from prelayer.engine.cache.sizing import MAX_RUNNING, Sizes
 from prelayer.engine.inputs.media import text_layout
 from prelayer.engine.metadata import StepMetadata
-from prelayer.engine.model.decoder import DEEPSTACK, before_decoder
+from prelayer.engine.model.decoder import DEEPSTACK, Keywords, before_decoder, embedding_as
 from prelayer.engine.model.probe import Capabilities
+from prelayer.engine.recurrent import StepStates
 from prelayer.engine.scheduler import Chunk
 from prelayer.engine.sequence import Prompt
 from prelayer.ops.attention import runs_flash
@@ -32,16 +33,19 @@ class ModelRunner:
         embedding, text, layers = model.get_input_embeddings(), text_layout(model), capabilities.layers
         weight, num_blocks = embedding.weight, sizes.num_blocks
         self._model, self._capabilities, self._sizes = model, capabilities, sizes
-        self._limits = MAX_RUNNING, max(sizes.max_batch_tokens, MAX_RUNNING)
+        self._limits = MAX_RUNNING, max(sizes.max_step_tokens, MAX_RUNNING)
         scale = getattr(embedding, "embed_scale", None) if capabilities.takes_rows else None
         self._state = InputState(weight, *self._limits, text.num_dims, scale, text.dtype)
         self._deepstack: InputState | None = None  # its levels, side by side
         self._slots_with_rows: dict[int, bool] = {}  # and whether they have such levels
         tensors = [spec.allocate(num_blocks[spec], sizes.block_size, weight) for spec in layers.specs]
         self._caches = [LayerCache(pair, [tensor.flatten(0, 1) for tensor in pair]) for pair in tensors]
+        states = capabilities.mixers.states
+        self._states = {key: spec.allocate(sizes.max_running, weight) for key, spec in states.items()}
         self._is_paged, self._uses_flash = layers.are_paged(weight.device), layers.fits_flash and runs_flash(weight)
         self._uses_graphs = self._is_paged and weight.is_cuda and capabilities.syncs_in_decode is False
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._graph_sizes = sorted({min(size, sizes.max_running) for size in _GRAPH_SIZES})
         self._wanted: Counter[int] = Counter()
         self._has_run = False
         self._pool = torch.cuda.graph_pool_handle() if self._uses_graphs else None
@@ -61,7 +65,7 @@ class ModelRunner:
                 token_ids.append(-1 - sequence.row)
         self.drop_rows({chunk.sequence.slot for chunk in chunks if not chunk.is_decode})
         # The first step is eager in any case: cuBLAS cannot set itself up inside a capture.
-        has_graph = self._uses_graphs and self._has_run and chunks[-1].is_decode
+        has_graph = self._uses_graphs and self._has_run and all(chunk.is_decode for chunk in chunks[-1:])
         step = self._metadata(chunks, token_ids, self._graph_size(len(chunks)) - len(chunks) if has_graph else padding)
         if not has_graph:
             step.send(self.tokens.device)
@@ -78,7 +82,7 @@ class ModelRunner:
 
     def capture_graphs(self) -> None:
         """Those of every batch size, for the shortest block table. Longer ones are captured when they are needed."""
-        for size in reversed(_GRAPH_SIZES if self._uses_graphs else ()):
+        for size in reversed(self._graph_sizes if self._uses_graphs else ()):
             step = self._metadata([], [], size)
             if not self._has_run:
                 step.send(self.tokens.device)
@@ -113,7 +117,7 @@ class ModelRunner:
 
     def _graph_size(self, count: int) -> int:
         """A capture costs about ten steps. So a larger graph serves until a smaller one has been wanted for long."""
-        best = next(size for size in _GRAPH_SIZES if size >= count)
+        best = next(size for size in self._graph_sizes if size >= count)
         self._wanted[best] += 1
         captured = [size for size, _ in self._graphs if size >= count]
         return min(captured) if captured and self._wanted[best] < _PATIENCE else best
@@ -143,11 +147,25 @@ class ModelRunner:
         inputs["position_ids"] = positions[:, None] if len(positions) > 1 else positions
         if self._picks_logits:
             inputs["logits_to_keep"] = step["last"]
-        levels = {}
+        levels: tuple[Tensor, ...] = ()
         if self._deepstack is not None and any(self._slots_with_rows.values()):  # with zeros under text
-            levels[DEEPSTACK] = self._deepstack.prepare(*batch, per_token=True)[0].split(embeds.size(1), 1)
-        attention = StepAttention(self._capabilities.layers, self._caches, step, self._uses_flash)
-        with attending(attention), before_decoder(lambda given: given.update(levels)):
+            levels = self._deepstack.prepare(*batch, per_token=True)[0].split(embeds.size(1), 1)
+        overlays = bool(self._slots_with_rows) and not self._capabilities.takes_rows
+
+        def overlaid(own: Tensor) -> Tensor:
+            """A model with per-layer embeddings needs the ids too. So rows replace what it has made of those."""
+            own = own.clone(memory_format=torch.contiguous_format)
+            torch.ops.prelayer.overlay_embeds(own[0], self._state.row_table, *batch[1:], True)
+            return own
+
+        def change(given: Keywords) -> None:
+            given |= {DEEPSTACK: levels} if levels else {}
+            if overlays and given.get("inputs_embeds") is not None:
+                given["inputs_embeds"] = overlaid(given["inputs_embeds"])
+
+        states = StepStates(self._states, step)
+        attention = StepAttention(self._capabilities.layers, self._caches, states, self._uses_flash)
+        with attending(attention), before_decoder(change), embedding_as(self._model, overlaid if overlays else None):
             logits: Tensor = self._model(**inputs, cache=attention, use_cache=False).logits[0]
         self._has_run = True
         return logits if self._picks_logits else logits[step["last"]]

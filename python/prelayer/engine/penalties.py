@@ -41,10 +41,16 @@ class ModelRules:
 
 
 class Penalties:
-    """False if it never changes a logit. `token_ids` are the prompt's, without those under soft prompts."""
+    """False if it never changes a logit. `token_ids` are those before the answer: in a decoder alone, the `prompt`."""
 
     def __init__(
-        self, rules: ModelRules, request: Request, token_ids: list[int], max_tokens: int, ends: frozenset[int]
+        self,
+        rules: ModelRules,
+        request: Request,
+        prompt: list[int],
+        token_ids: list[int],
+        max_tokens: int,
+        ends: frozenset[int],
     ) -> None:
         config = rules.config
         bounded_each("the keys of logit_bias", request.logit_bias, 0, rules.vocab_size - 1)
@@ -55,7 +61,7 @@ class Penalties:
         self._min_tokens = max(least, 0) if request.min_tokens is None else request.min_tokens
         self._ends = [token for token in ends if 0 <= token < rules.vocab_size]
         self._ngram_size = config.no_repeat_ngram_size or 0
-        self._rare = _rare_processors(rules, token_ids, max_tokens)
+        self._rare = _rare_processors(rules, prompt, len(token_ids), max_tokens)
         self._is_active = any(
             [rules.biases, rules.bans, rules.first_bans, self._logit_bias, self._presence, self._frequency, self._rare]
         ) or (self.repetition_penalty, self._min_tokens, self._ngram_size) != (1, 0, 0)
@@ -104,7 +110,9 @@ class Penalties:
         return tuple(self._token_ids[-count:]) if count else ()
 
 
-def _rare_processors(rules: ModelRules, token_ids: list[int], max_tokens: int) -> transformers.LogitsProcessorList:
+def _rare_processors(
+    rules: ModelRules, token_ids: list[int], start: int, max_tokens: int
+) -> transformers.LogitsProcessorList:
     """Few decoders' configs have these. They are transformers' own, a sequence at a time and on the host."""
     config, processors = rules.config, transformers.LogitsProcessorList()
     if config.encoder_repetition_penalty not in (None, 1) and token_ids:
@@ -118,9 +126,9 @@ def _rare_processors(rules: ModelRules, token_ids: list[int], max_tokens: int) -
     if config.forced_bos_token_id is not None:
         processors.append(transformers.ForcedBOSTokenLogitsProcessor(config.forced_bos_token_id))
     if config.forced_eos_token_id is not None:
-        length = len(token_ids) + max_tokens
+        length = start + max_tokens
         processors.append(transformers.ForcedEOSTokenLogitsProcessor(length, config.forced_eos_token_id))
     if config.exponential_decay_length_penalty and rules.eos_token_ids:
         decay, ends = config.exponential_decay_length_penalty, sorted(rules.eos_token_ids)
-        processors.append(transformers.ExponentialDecayLengthPenalty(decay, ends, len(token_ids)))
+        processors.append(transformers.ExponentialDecayLengthPenalty(decay, ends, start))
     return processors

@@ -54,14 +54,16 @@ class Scheduler:
         """The next step, which counts as computed from here on. A chunk may read blocks that an earlier one writes."""
         chunks: list[Chunk] = []
         budget, num_waiting = self._sizes.max_batch_tokens, len(self.waiting)
-        while budget and len(chunks) < len(self.running):
+        while budget > 0 and len(chunks) < len(self.running):
             if chunk := self._chunk(self.running[len(chunks)], budget, False):
                 chunks.append(chunk)
                 budget -= chunk.stop - chunk.start
             else:
                 self._preempt()
         may_admit = len(self.waiting) == num_waiting and self.can_admit
-        while may_admit and budget and self._admit(chunks) and (chunk := self._chunk(self.running[-1], budget, True)):
+        while (
+            may_admit and budget > 0 and self._admit(chunks) and (chunk := self._chunk(self.running[-1], budget, True))
+        ):
             chunks.append(chunk)
             budget -= chunk.stop - chunk.start
         return chunks
@@ -69,6 +71,8 @@ class Scheduler:
     def _chunk(self, sequence: Sequence, budget: int, is_first: bool) -> Chunk | None:
         start = sequence.num_computed
         stop = min(sequence.num_tokens, start + budget)
+        for first, end in sequence.prompt.two_way:  # such a span is never split
+            stop = end if first < stop < end else stop
         if not self.blocks.grow(sequence, stop):
             return None
         is_last = stop == sequence.num_tokens

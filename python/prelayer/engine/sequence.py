@@ -32,7 +32,13 @@ class Prompt:
     spans: list[Span] = dataclasses.field(default_factory=list)
     layout: Layout | None = None
     adapter: Hashable = None
-    unprobed: Media | None = None  # the first media of their kind, which the encoder checks whole
+    media: Media | None = None  # whole, until the encoder knows that it can serve their kind, or for model.generate
+    media_kind: Hashable = None
+    token_types: Tensor | None = None
+    two_way: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # spans whose tokens all see each other
+    two_way_windows: frozenset[int] = frozenset()  # of the layers in which they do
+    may_outgrow_steps: bool = False  # and so keeps its media
+    fallback: str | None = None  # why the request runs through model.generate
 
     @property
     def features(self) -> list[Features]:
@@ -70,7 +76,7 @@ class Sequence:
         self.answer.choices.append(self.choice)
         self.token_ids = list(self.prompt.token_ids)
         self.num_tokens = self.prompt_len = len(self.token_ids)
-        self.max_length = self.prompt_len + self.max_tokens
+        self.max_length = self.prompt_len + self.max_tokens  # steps may lower it to what they can serve
 
     def append(self, token: int | None) -> str | None:
         """Returns the finish reason, if this token ends the sequence. Raises if the sequence fails."""
@@ -91,9 +97,4 @@ class Sequence:
                 return "stop"
         except Exception as error:
             raise ValueError(f"stop raised {error!r}") from error
-        if len(self.token_ids) == self.max_length and len(new) < self.max_tokens:
-            raise ValueError(
-                f"the prompt's {self.prompt_len} tokens and {len(new)} new have filled the KV cache, short of the "
-                f"{self.max_tokens} that were asked for"
-            )
         return "length" if len(new) == self.max_tokens else None

@@ -37,7 +37,7 @@ def flash(
     window: int = 0,
 ) -> Tensor:
     """Each pair is of the queries and of the keys. A sequence's queries are its last tokens."""
-    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    sides = {"window_size_left": window - 1, "window_size_right": 0 if causal else max_seqlens[1]} if window else {}
     out: Tensor = flash_attention(q, k, v, *cu_seqlens, *max_seqlens, 0.0, causal, False, scale=scale, **sides)[0]
     return out
 
@@ -57,18 +57,22 @@ def two_way(
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor, window: int, **scoring: Any) -> Tensor:
-    """One sequence, whose last tokens are the queries. Memory grows with its length, not with the square of that."""
+def causal(q: Tensor, k: Tensor, v: Tensor, window: int, sees_ahead: bool = False, **scoring: Any) -> Tensor:
+    """One sequence, whose last tokens are the queries. Memory grows with its length, not with the square of that.
+
+    With `sees_ahead`, the queries also see each other both ways.
+    """
     past, rows, parts = len(k) - len(q), max(16, _MAX_SCORES // len(k)), []
     for start in range(0, len(q), rows):
         stop = min(start + rows, len(q))
         first = max(0, past + start + 1 - window) if window else 0
-        visible = None
-        if past + start or 0 < window < stop:
-            visible = q.new_ones(stop - start, past + stop - first, dtype=torch.bool).tril_(past + start - first)
+        visible, seen = None, slice(first, len(k) if sees_ahead else past + stop)
+        if past + start or 0 < window < stop or sees_ahead:
+            visible = q.new_ones(stop - start, seen.stop - first, dtype=torch.bool)
+            if not sees_ahead:
+                visible.tril_(past + start - first)
             if window:
                 visible.triu_(past + start - first + 1 - window)
-        seen = slice(first, past + stop)
         queries, keys, values = (t.transpose(0, 1)[None] for t in (q[start:stop], k[seen], v[seen]))
         parts.append(_masked(queries, keys, values, visible, **scoring))
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0].transpose(0, 1)

@@ -17,7 +17,7 @@ from prelayer.engine.sequence import Sequence
 
 class BlockManager:
     def __init__(self, sizes: Sizes) -> None:
-        self._block_size, self._max_batch_tokens = sizes.block_size, sizes.max_batch_tokens
+        self._block_size, self._max_step_tokens = sizes.block_size, sizes.max_step_tokens
         max_idle = sizes.max_idle_tokens // sizes.block_size
         self.pools = {spec: BlockPool(count, max_idle) for spec, count in sizes.num_blocks.items()}
 
@@ -32,7 +32,7 @@ class BlockManager:
                 "q", [NULL_BLOCK] * first + [*map(pool.share, keys[first:count])]
             )
         for spec, pool in self.pools.items():
-            wanted = spec.max_blocks(sequence.num_tokens - count * size, 1, self._max_batch_tokens, size)
+            wanted = spec.max_blocks(sequence.num_tokens - count * size, 1, self._max_step_tokens, size)
             if reserve and wanted + reserve > pool.num_free:
                 self.free(sequence)
                 return False

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import inspect
 import resource
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from prelayer.engine.cache.specs import AttentionSpec
 from prelayer.engine.options import Options
 
 MAX_RUNNING = 256
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # by which a model may know where attention is two-way
 
+_MAX_TWO_WAY = 4608  # PaliGemma's largest image, and a question
 _ACTIVATION_ROWS = 96  # what a token takes at the peaks of a step and of an encoder, in rows of the hidden size
 _ROOMY = 2**35  # free bytes with which a GPU takes larger steps, whose launches cost less for each token
 _AMPLE_ON_GPU = 2**20  # tokens. A GPU's cache is all taken at once, so it is larger only if one request may be
@@ -34,14 +37,22 @@ class Sizes:
     specs: Sequence[AttentionSpec]  # of each layer
     max_idle_tokens: int = 2**62
     max_running: int = MAX_RUNNING
+    state_bytes: int = 0  # of the recurrent layers, for one sequence
+    max_two_way: int = 0  # tokens of a span that no chunk may split, by which a step may exceed its size
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.max_batch_tokens + self.max_two_way
 
     @property
     def num_blocks(self) -> Mapping[AttentionSpec, int]:
-        sizes = self.cache_tokens, self.max_running, self.max_batch_tokens, self.block_size
+        sizes = self.cache_tokens, self.max_running, self.max_step_tokens, self.block_size
         return {spec: spec.max_blocks(*sizes) for spec in self.specs}
 
 
-def sizes_for(model: PreTrainedModel, specs: Sequence[AttentionSpec], max_length: int, options: Options) -> Sizes:
+def sizes_for(
+    model: PreTrainedModel, specs: Sequence[AttentionSpec], state_bytes: int, max_length: int, options: Options
+) -> Sizes:
     weight, vision = model.get_input_embeddings().weight, getattr(model.config, "vision_config", None)
     # A running sequence also keeps its media's features, in case it is preempted.
     feature_size = 0 if vision is None else weight.size(1) * (1 + len(getattr(vision, "deepstack_visual_indexes", ())))
@@ -49,9 +60,14 @@ def sizes_for(model: PreTrainedModel, specs: Sequence[AttentionSpec], max_length
     step = options.max_batch_tokens or (1024 if weight.is_cpu else 4096 if free < _ROOMY else 16384)
     block_size = options.page_size or (16 if weight.is_cpu else 64)
     room = max((0.5 if weight.is_cpu else 0.8) * free - step * _ACTIVATION_ROWS * weight[0].nbytes, 0.25 * free)
+    running = min(max(int(room / 2 / max(state_bytes, 1)), 1), MAX_RUNNING)
+    room -= running * state_bytes
+    has_types = not inspect.signature(model.forward).parameters.keys().isdisjoint(TOKEN_TYPES)
+    two_way = _MAX_TWO_WAY if hasattr(model.config, "vision_config") and has_types else 0
 
     def sizes(num_tokens: int) -> Sizes:
-        return Sizes(block_size, step, num_tokens, specs, _IDLE_ON_CPU if weight.is_cpu else num_tokens)
+        idle = _IDLE_ON_CPU if weight.is_cpu else num_tokens
+        return Sizes(block_size, step, num_tokens, specs, idle, running, state_bytes, two_way)
 
     def num_bytes(num_tokens: int) -> int:
         num_blocks = sizes(num_tokens).num_blocks

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -60,3 +62,23 @@ class SlidingWindowSpec(AttentionSpec):
 
 def spec_of(shapes: tuple[tuple[int, int], ...], window: int) -> AttentionSpec:
     return SlidingWindowSpec(shapes, window) if window else AttentionSpec(shapes)
+
+
+class StateSpec(NamedTuple):
+    """One state of a recurrent layer. It has a slot for each running sequence, whatever that one's length."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self, num_slots: int, like: Tensor) -> Tensor:
+        """A slot is zeroed when a sequence gets it. The last one is for a CUDA graph's padding."""
+        tensor = like.new_empty(num_slots + 1, *self.shape, dtype=self.dtype)
+        tensor[-1].zero_()
+        return tensor
+
+
+StateKey = tuple[str, int, int]  # "conv" or "recurrent", the layer, and which of its states of that kind

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -44,6 +45,11 @@ class ChatTemplate:
         own = getattr(processor, "chat_template", None)
         self._templates = template or own or tokenizer.chat_template
         self._for_text = processor if processor is not None and (template or own) else tokenizer
+        self._lock = threading.RLock()  # to spell a control token as text, transformers sets a flag of the tokenizer's
+        special = sorted(
+            (t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len, reverse=True
+        )
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._forms: dict[tuple[str, str], str] = {}
         methods = (kind.apply_chat_template for kind in (PreTrainedTokenizerBase, ProcessorMixin))
         self._reserved = {name for method in methods for name in inspect.signature(method).parameters} - {_SANITIZE}
@@ -58,11 +64,17 @@ class ChatTemplate:
         text = "".join(texts).encode(errors="replace").decode()
         pieces = (self._tokenizer.tokenize(text[start : start + _PIECE]) for start in range(0, size, _PIECE))
         counts = itertools.accumulate(len(piece) - _TOKENS_AT_CUT for piece in pieces)
-        if size > max_length * _MAX_TOKEN_LENGTH or any(count > max_length for count in counts):
+        with self._lock:
+            is_long = size > max_length * _MAX_TOKEN_LENGTH or any(count > max_length for count in counts)
+        if is_long:
             raise ValueError(f"the prompt's {size} characters are more than the limit of {max_length} tokens")
 
     def token_ids(self, request: Request) -> list[int]:
         """Of a request without media."""
+        with self._lock:
+            return self._token_ids(request)
+
+    def _token_ids(self, request: Request) -> list[int]:
         try:
             if request.messages is None:
                 adds = request.add_special_tokens is not False
@@ -122,8 +134,9 @@ class ChatTemplate:
         variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
         options = {n: v for n, v in (variables | request.chat_template_kwargs).items() if n in words or n == _SANITIZE}
         continues, opens_turn = request.continue_final_message, request.add_generation_prompt
+        messages = [self._as_text(m) if options.get(_SANITIZE, True) else m for m in request.messages or ()]
         return owner.apply_chat_template(
-            [self._as_dict(template, words, message, read) for message in request.messages or ()],
+            [self._as_dict(template, words, message, read) for message in messages],
             chat_template=template,
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
@@ -133,6 +146,21 @@ class ChatTemplate:
             **{name: value for name, value in given.items() if value},
             **{_SANITIZE: True} | options | more,
         )
+
+    def _as_text(self, message: Message) -> Message:
+        """A tokenizer of whole words has no other spelling for a control token. A zero-width space then breaks it."""
+
+        def spelled(found: re.Match[str]) -> str:
+            ids = self._tokenizer.encode(token := found[0], add_special_tokens=False, split_special_tokens=True)
+            return f"{token[0]}\u200b{token[1:]}" if self._tokenizer.convert_tokens_to_ids(token) in ids else token
+
+        parts = (
+            part.model_copy(update={"value": self._special.sub(spelled, str(part.value))})
+            if part.type == "text"
+            else part
+            for part in message.content
+        )
+        return message.model_copy(update={"content": list(parts)})
 
     def _as_dict(self, template: str, words: set[str], message: Message, read: ReadPart) -> dict[str, object]:
         role = "system" if message.role == "developer" and "developer" not in words else message.role

@@ -10,14 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prelayer._checks import raise_if_out_of_memory, show
+from prelayer.engine.cache.sizing import TOKEN_TYPES
 from prelayer.engine.inputs.digests import digest_of
 from prelayer.positions.build import build_layout
 from prelayer.positions.layout import Layout
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
-_PER_TOKEN = ("mm_token_type_ids", "token_type_ids")
 _TIMES = "second_per_grid_ts"  # it moves positions, and leaves the features as they are
-_IGNORED = ("input_ids", "video_metadata")
+_IGNORED = ("input_ids", "video_metadata", "labels")
 
 
 class Item(NamedTuple):
@@ -35,12 +35,18 @@ class Media(NamedTuple):
     inputs: dict[str, Tensor]  # all that the model would be given beside the ids
     items: list[Item]
     layout: Layout | None
+    fault: Exception | None = None  # why there are no items. model.generate may still take the inputs
+
+
+class UnplacedError(ValueError):
+    """The media may be sound, but their model does not put them under placeholder tokens."""
 
 
 @dataclasses.dataclass(eq=False)
 class Features:
     """Of one item, shared by all prompts that show it, and freed with the last of them."""
 
+    digest: bytes
     token_id: int
     num_tokens: int
     group: tuple[object, ...]
@@ -61,27 +67,35 @@ class MediaReader:
         config = model.config
         self._name, self._dtype = type(model).__name__, model.dtype
         self._token_ids = {kind: getattr(config, f"{kind}_token_id", None) for kind in PIXELS}
-        self._known = {*inspect.signature(model.forward).parameters, *_PER_TOKEN}
+        self._known = {*inspect.signature(model.forward).parameters, *TOKEN_TYPES}
         self._fields = config.to_dict() if text_layout(model).num_dims > 1 else None
         self._merge = getattr(getattr(config, "vision_config", None), "spatial_merge_size", 1)
 
     def read(self, token_ids: list[int], media: object) -> Media | None:
         """None if there are no pixels."""
+        if not isinstance(media, Mapping):
+            raise TypeError(f"media must be a dict of what the processor returned, got {show(media)}")
+        try:
+            return self._split(token_ids, media)
+        except (TypeError, ValueError) as error:
+            given = {name: value for name, value in media.items() if value is not None and name not in _IGNORED}
+            return Media(torch.tensor([token_ids], dtype=torch.int64, device="cpu"), given, [], None, error)
+
+    def _split(self, token_ids: list[int], media: Mapping[str, object]) -> Media | None:
         inputs = self._checked_inputs(media, len(token_ids))
         kinds = [kind for kind, name in PIXELS.items() if name in inputs]
         if not kinds:
-            if others := sorted(set(inputs) - set(_PER_TOKEN)):
-                wanted = " or ".join(PIXELS.values())
-                raise ValueError(f"media has {', '.join(others)}, but {self._name} is served only with {wanted}")
+            if others := sorted(set(inputs) - set(TOKEN_TYPES)):
+                if any(inputs[name].is_floating_point() and inputs[name].dim() > 1 for name in others):
+                    raise UnplacedError(f"it takes {', '.join(others)}, and not {' or '.join(PIXELS.values())}")
+                raise ValueError(f"media has {', '.join(others)}, but no {' or '.join(PIXELS.values())}")
             return None
         ids = torch.tensor([token_ids], dtype=torch.int64, device="cpu")
         items = [item for kind in kinds for item in self._items(kind, ids[0], inputs)]
         layout = None if self._fields is None else build_layout(self._fields, ids, **inputs)
         return Media(ids, inputs, sorted(items, key=lambda item: int(item.places[0])), layout)
 
-    def _checked_inputs(self, media: object, num_tokens: int) -> dict[str, Tensor]:
-        if not isinstance(media, Mapping):
-            raise TypeError(f"media must be a dict of what the processor returned, got {show(media)}")
+    def _checked_inputs(self, media: Mapping[str, object], num_tokens: int) -> dict[str, Tensor]:
         inputs = {}
         for name, value in media.items():
             if value is None or name in _IGNORED:
@@ -93,7 +107,7 @@ class MediaReader:
             except (RuntimeError, TypeError, ValueError) as error:
                 raise_if_out_of_memory(error)
                 raise TypeError(f"media[{name!r}] must be a tensor, got {show(value)}") from error
-            if name in (*_PER_TOKEN, "attention_mask"):
+            if name in (*TOKEN_TYPES, "attention_mask"):
                 if tensor.numel() != num_tokens:
                     raise ValueError(f"media[{name!r}] has shape {list(tensor.shape)}, for {num_tokens} token_ids")
                 tensor = tensor.reshape(1, num_tokens)
@@ -113,7 +127,7 @@ class MediaReader:
     def _items(self, kind: str, ids: Tensor, inputs: dict[str, Tensor]) -> list[Item]:
         token_id, places = self._placeholders(kind, ids, inputs)
         own = {
-            n: t for n, t in inputs.items() if n not in (*_PER_TOKEN, _TIMES) and ("video" in n) == (kind == "video")
+            n: t for n, t in inputs.items() if n not in (*TOKEN_TYPES, _TIMES) and ("video" in n) == (kind == "video")
         }
         pixels, grids = PIXELS[kind], f"{kind}_grid_thw"
         if self._fields is not None and set(own) == {pixels, grids} and own[grids].shape[1:] == (3,):
@@ -131,7 +145,7 @@ class MediaReader:
     def _placeholders(self, kind: str, ids: Tensor, inputs: dict[str, Tensor]) -> tuple[int, Tensor]:
         token_id = self._token_ids[kind]
         if token_id is None:
-            raise ValueError(f"media has {PIXELS[kind]}, but {self._name} has no {kind}_token_id to put features under")
+            raise UnplacedError(f"it has no {kind}_token_id to put features under")
         is_own = ids == token_id
         if self._fields is not None and "mm_token_type_ids" in inputs:  # GLM puts image tokens under videos too
             is_known = (ids == self._token_ids["image"]) | is_own

@@ -18,6 +18,7 @@ from prelayer.engine.inputs.prompts import PromptMaker
 from prelayer.engine.inputs.sources import local_path
 from prelayer.engine.inputs.workers import Workers
 from prelayer.engine.model.loading import Loaded
+from prelayer.engine.model.probe import embedding_of
 from prelayer.engine.penalties import ModelRules, Penalties
 from prelayer.engine.request.schema import Request, SamplingParams
 from prelayer.engine.sequence import Sequence
@@ -44,10 +45,11 @@ class SequenceMaker:
         chat_template: str | None,
     ) -> None:
         model, tokenizer, self._processor = loaded
-        config, vocab_size = model.generation_config, len(model.get_input_embeddings().weight)
+        config, vocab_size = model.generation_config, len(embedding_of(model).weight)
         head = getattr(model.get_output_embeddings(), "out_features", None)
         self._max_new_tokens, self._ignore_eos = max_new_tokens or config.max_new_tokens, ignore_eos
         self._rules = ModelRules(config, loaded.eos_token_ids, min(head or vocab_size, vocab_size))
+        self._start = (config.decoder_start_token_id or 0) if model.config.is_encoder_decoder else None
         self._vocabulary = Vocabulary(tokenizer, {*loaded.eos_token_ids, tokenizer.pad_token_id, config.pad_token_id})
         self._grammars = Grammars(tokenizer, loaded.eos_token_ids, vocab_size)
         self._chat = ChatTemplate(
@@ -84,7 +86,9 @@ class SequenceMaker:
             *stops,
             *([config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()),
         ]
-        context = token_ids if request.messages is None or request.continue_final_message or grammar else []
+        before = token_ids if self._start is None else [self._start]  # an encoder's prompt is not its decoder's
+        is_continued = request.messages is None or request.continue_final_message or grammar
+        context = token_ids if is_continued and self._start is None else []
         return [
             Sequence(
                 answer,
@@ -95,7 +99,7 @@ class SequenceMaker:
                 ends,
                 stop,
                 Detokenizer(self._vocabulary, request, context, stops, ends),
-                Penalties(self._rules, request, token_ids, max_tokens, ends) or None,
+                Penalties(self._rules, request, token_ids, before, max_tokens, ends) or None,
                 guide,
                 request.num_top_logprobs,
             )

@@ -1,7 +1,8 @@
 """Everything that the engine changes in the model and the process, and for how long.
 
 until it is closed      the model is patched, and still gives its own results
-during a call           the model has our attention and fused parts; cuDNN attention is off; old objects are frozen
+during a call           it is in eval mode; cuDNN attention is off; old objects are frozen
+during a call's steps   it has our attention, recurrent layers and fused parts
 while a thread launches no gradients, no autocast, and a CUDA stream of ours
 """
 
@@ -33,10 +34,15 @@ def patched(model: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
-def in_call(model: PreTrainedModel, forwards: fusion.Forwards) -> Iterator[None]:
+def in_call(model: PreTrainedModel) -> Iterator[None]:
+    with probe.evaluating(model), without_cudnn_attention(), _old_objects_frozen():
+        yield
+
+
+@contextmanager
+def in_steps(model: PreTrainedModel, forwards: fusion.Forwards) -> Iterator[None]:
     with ExitStack() as stack:
-        for context in (probe.evaluating(model), without_cudnn_attention(), _old_objects_frozen()):
-            stack.enter_context(context)
+        stack.enter_context(in_call(model))
         for module, forward in forwards.items():
             stack.enter_context(internals.replaced(module, "forward", forward))
         stack.enter_context(probe.attending_with(attention.NAME, model))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from prelayer.engine import delta_rule
 from prelayer.engine.model import kernels
 from prelayer.engine.model.mlp import faster_forward
 from prelayer.patching.classes import is_just, unpatched_class
@@ -38,30 +39,39 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _norms(model: nn.Module, fuses: bool) -> Iterator[tuple[nn.Module, Forward]]:
-    """transformers' RMSNorm is six kernels, and ours or torch's is one."""
-    fits: dict[type, bool] = {}
+    """transformers' RMSNorm is six kernels, and ours or torch's is one. Gemma's and Qwen3.5's add 1 to their weight."""
+    forms: dict[type, int | None] = {}
+    mixers = [m for m in model.modules() if "GatedDeltaNet" in type(m).__name__ and delta_rule.fits(m)]
+    gated = {child for mixer in mixers for child in mixer.children()} if fuses and delta_rule.is_installed() else ()
     for module in model.modules():
-        if unpatched_class(module):  # the rotation's launch does its work
+        # A patched norm's work is done by the rotation's launch.
+        if unpatched_class(module) or "RMSNorm" not in (kind := type(module)).__name__ or not is_just(module, kind):
             continue
-        if not type(module).__name__.endswith("RMSNorm") or not is_just(module, type(module)):
+        weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        if not (isinstance(weight, Tensor) and weight.dim() == 1 and eps):
             continue
-        weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
-        if isinstance(weight, Tensor) and weight.dim() == 1 and eps:
-            forward = functools.partial(_rms_norm, module, weight, eps, fuses)
-            if type(module) not in fits:
-                rows = wave(2, len(weight)).to(weight)
-                fits[type(module)] = _agree(forward(rows), module.forward(rows))
-            if fits[type(module)]:
-                yield module, forward
+        rows, candidates = wave(2, len(weight)).to(weight), list[Forward]()
+        if kind.__name__.endswith("RMSNorm"):
+            candidates = [functools.partial(_rms_norm, module, weight, eps, offset, fuses) for offset in (0.0, 1.0)]
+        elif kind.__name__.endswith("RMSNormGated") and module in gated:
+            candidates = [functools.partial(delta_rule.gated_norm, weight, eps)]
+        if kind not in forms:
+            inputs = (rows,) if kind.__name__.endswith("RMSNorm") else (rows, rows.flip(1))
+            forms[kind] = next((i for i, ours in enumerate(candidates) if _agree(ours(*inputs), module(*inputs))), None)
+        if (form := forms[kind]) is not None and candidates:
+            yield module, candidates[form]
 
 
 def _rms_norm(
-    norm: nn.Module, weight: Tensor, eps: float, fuses: bool, x: Tensor, *more: object, **options: object
+    norm: nn.Module, weight: Tensor, eps: float, offset: float, fuses: bool, x: Tensor, *more: object, **options: object
 ) -> Tensor:
     if more or options or x.dtype != weight.dtype:
         return type(norm).forward(norm, x, *more, **options)  # type: ignore[no-any-return]
-    out = kernels.norm(x, weight, None, eps) if fuses else None
-    return functional.rms_norm(x, weight.shape, weight, eps) if out is None else out
+    if fuses and (out := kernels.norm(x, weight, None, eps, offset)) is not None:
+        return out
+    if offset:
+        return functional.rms_norm(x.float(), weight.shape, weight.float() + offset, eps).to(x.dtype)
+    return functional.rms_norm(x, weight.shape, weight, eps)
 
 
 def _fused(model: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:

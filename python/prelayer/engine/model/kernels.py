@@ -1,5 +1,6 @@
 """Picks a fused kernel for a norm or an activation, where that pays. Each gives None for tensors that it leaves."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,6 +8,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
+from prelayer._checks import raise_if_out_of_memory
+from prelayer._text import shortened
 from prelayer._torch import cuda_linear_gelu
 from prelayer.ops import fused
 from prelayer.ops.attention import has_fast_kernels
@@ -25,20 +28,33 @@ def at_any_size() -> Iterator[None]:
         _LARGE.reset(token)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor | None:
+@functools.cache
+def why_no_triton(device: torch.device) -> str | None:
+    """Tries a kernel. Triton builds its launcher with a C compiler, which many containers lack."""
+    if not has_fast_kernels(device):
+        return "prelayer's Triton kernels need a GPU of compute capability 8.0"
+    try:
+        fused.silu_and_mul(*torch.ones(2, 16, device=device, dtype=torch.float32))
+    except Exception as error:  # the compiler's, the linker's or the driver's
+        raise_if_out_of_memory(error)
+        return f"Triton, which needs a C compiler and Python's headers, fails with {shortened(error, 200)!r}"
+    return None
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0) -> Tensor | None:
     """Over the last dimension: a LayerNorm with a bias, and an RMSNorm without."""
     if not (
         _pays(x) and x.shape[-1:] == weight.shape and len(weight) <= fused.MAX_NORM_WIDTH and _suit(x, weight, bias)
     ):
         return None
-    out: Tensor = fused.norm(x, weight, bias, eps)
+    out: Tensor = fused.norm(x, weight, bias, eps, offset)
     return out
 
 
-def silu_and_mul(gate: Tensor, up: Tensor) -> Tensor | None:
+def act_and_mul(is_gelu: bool, gate: Tensor, up: Tensor) -> Tensor | None:
     if not (_pays(gate) and gate.shape == up.shape and _suit(gate, up)):
         return None
-    out: Tensor = fused.silu_and_mul(gate, up)
+    out: Tensor = (fused.gelu_and_mul if is_gelu else fused.silu_and_mul)(gate, up)
     return out
 
 

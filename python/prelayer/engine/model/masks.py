@@ -3,21 +3,43 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prelayer.engine.attention import attend
 
 NAME = "prelayer_probe"
 
-_ASKED: ContextVar[list[tuple[Tensor, int | None]]] = ContextVar("masks")
+
+class Asked(NamedTuple):
+    mask: Tensor  # its stand-in
+    window: int | None  # 0 is causal, and None anything else
+    sees: Callable[[Tensor, Tensor], Tensor]  # by the indices of queries and keys
+
+
+class TwoWay(NamedTuple):
+    """In the layers of these windows, neighbours whose token type is 0, or else is not, all see each other."""
+
+    windows: frozenset[int] = frozenset()
+    is_of_zeros: bool = False
+
+    def spans(self, token_types: Tensor | None) -> list[tuple[int, int]]:
+        if not self.windows or token_types is None:
+            return []
+        edges = functional.pad(((token_types == 0) == self.is_of_zeros).int(), (1, 1)).diff().nonzero().view(-1, 2)
+        return [(start, stop) for start, stop in edges.tolist()]
+
+
+_ASKED: ContextVar[list[Asked]] = ContextVar("masks")
 
 
 @contextmanager
-def watching_masks() -> Iterator[list[tuple[Tensor, int | None]]]:
-    """Under NAME, each mask that is asked for: its stand-in, and its window. 0 is causal, and None anything else."""
+def watching_masks() -> Iterator[list[Asked]]:
+    """Under NAME, each mask that is asked for."""
     token = _ASKED.set([])
     try:
         yield _ASKED.get()
@@ -42,8 +64,32 @@ def _stand_in(
     if fits and local_size and q_length < local_size:
         fits = bool(sees(zero + local_size, zero + 1)) and not sees(zero + local_size, zero)
     mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, q_length, q_length)
-    _ASKED.get().append((mask, (local_size or 0) if fits else None))
+    _ASKED.get().append(Asked(mask, (local_size or 0) if fits else None, sees))
     return mask
+
+
+def two_way_of(asked: list[Asked], given: object, token_types: Tensor | None, windows: set[int]) -> TwoWay | None:
+    """The rule that explains the masks which a model has `given` its decoder for one prompt, or None if none does."""
+    if all(each.window is not None for each in asked):
+        return TwoWay()
+    if token_types is None or len(windows - {0}) > 1:
+        return None
+    masks = given if isinstance(given, dict) else {"full_attention": given}
+    by_window = {window: masks.get("sliding_attention" if window else "full_attention") for window in windows}
+    seers = {window: each.sees for window, mask in by_window.items() for each in asked if each.mask is mask}
+    key = torch.arange(len(token_types), device=asked[0].mask.device)
+    query = key[:: 1 + len(key) // 1024, None]
+    for is_of_zeros in (False, True) if len(seers) == len(windows) else ():
+        reach, found, fitting = key.clone(), set(), 0  # the last key that each query sees
+        for start, stop in TwoWay(frozenset(windows), is_of_zeros).spans(token_types):
+            reach[start:stop] = stop - 1
+        for window, sees in seers.items():
+            theirs, in_window = sees(query, key), key > query - (window or len(key))
+            found |= {window} if (theirs == in_window & (key <= reach[query])).all() else set()
+            fitting += window in found or bool((theirs == in_window & (key <= query)).all())
+        if found and fitting == len(windows):
+            return TwoWay(frozenset(found), is_of_zeros)
+    return None
 
 
 AttentionInterface.register(NAME, attend)

@@ -26,8 +26,8 @@ def faster_forward(block: nn.Module) -> Callable[..., Tensor] | None:
     if not (found := _FORMULA.fullmatch(_formula(type(block).forward, tuple(children)))):
         return None
     last, activation, first, up = (*(children[name] for name in found.groups("")[:3]), children.get(found[4]))
-    if up is not None and is_just(activation, nn.SiLU, SiLUActivation):
-        inner = functools.partial(_gated, activation, first, up)
+    if up is not None and (_is_tanh_gelu(activation) or is_just(activation, nn.SiLU, SiLUActivation)):
+        inner = functools.partial(_gated, _is_tanh_gelu(activation), activation, first, up)
     elif up is None and _is_tanh_gelu(activation) and isinstance(first, nn.Linear) and is_just(first, nn.Linear):
         inner = functools.partial(_with_gelu, activation, first)
     else:
@@ -45,9 +45,9 @@ def _forward(block: nn.Module, last: Layer, inner: Layer, *args: Tensor, **kwarg
     return last(inner(*args)) if len(args) == 1 and not kwargs else type(block).forward(block, *args, **kwargs)
 
 
-def _gated(activation: Layer, first: Layer, up: Layer, x: Tensor) -> Tensor:
+def _gated(is_gelu: bool, activation: Layer, first: Layer, up: Layer, x: Tensor) -> Tensor:
     gate, values = first(x), up(x)
-    return activation(gate) * values if (out := kernels.silu_and_mul(gate, values)) is None else out
+    return activation(gate) * values if (out := kernels.act_and_mul(is_gelu, gate, values)) is None else out
 
 
 def _with_gelu(activation: Layer, first: nn.Linear, x: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ looks at no other token, and checks that no token then depends on another.
 """
 
 import dataclasses
+import inspect
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -21,7 +22,8 @@ from prelayer._torch import forward_hooks
 from prelayer.engine import attention
 from prelayer.engine.attention import Layers
 from prelayer.engine.cache.specs import spec_of
-from prelayer.engine.model import masks
+from prelayer.engine.model import masks, mixers
+from prelayer.engine.model.mixers import Mixers
 from prelayer.ops.attention import fits_flash
 from prelayer.ops.paged import MAX_HEAD_SIZE
 from prelayer.patching import internals
@@ -33,6 +35,16 @@ _HARMLESS = ("position_ids", "s_aux", "cache_position")  # tensors that attentio
 
 class RefusalError(ValueError):
     """Its message ends a sentence that begins with the model's name."""
+
+
+class UnservedError(ValueError):
+    def __init__(self, model: PreTrainedModel, reason: str) -> None:
+        super().__init__(f"{name_of(model)} cannot run in ragged batches: {reason}")
+        self.reason = reason
+
+
+def name_of(model: PreTrainedModel) -> str:
+    return f"{type(model).__name__} (model_type {model.config.model_type!r})"
 
 
 class _AskedError(RefusalError, AttributeError):
@@ -47,15 +59,12 @@ class Capabilities:
     limited_by: str  # names `max_length` in an error
     guards_others: bool  # a longer request would change the answers of the others in its batch
     takes_rows: bool  # if not, the model is given ids
+    overlays_rows: bool  # and then rows may still replace their embeddings
     layers: Layers
+    mixers: Mixers
     syncs_in_decode: bool | None = None  # None until the warm-up
-    probed_media: set[frozenset[str]] = dataclasses.field(default_factory=set)  # by the names of the inputs
-
-    def require_rows(self, model_name: str, what: str) -> None:
-        if not self.takes_rows:
-            raise ValueError(
-                f"{model_name} reads token ids beyond a lookup, as per-layer embeddings do, so it cannot take {what}"
-            )
+    # For each kind of media, where attention is two-way over them, or why steps cannot serve them.
+    media_kinds: dict[Hashable, masks.TwoWay | str] = dataclasses.field(default_factory=dict)
 
 
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, tuple[object, Capabilities]] = weakref.WeakKeyDictionary()
@@ -74,8 +83,9 @@ def unwrapped(model: object) -> PreTrainedModel:
 
 
 def examine(model: PreTrainedModel) -> Capabilities:
-    """Raises ValueError for a model that cannot be served exactly. The answer is kept until the model changes."""
-    parts = [(type(m), *forward_hooks(m), "forward" in vars(m)) for m in model.get_decoder().modules()]
+    """Raises UnservedError for a model that steps cannot serve exactly. The answer is kept until the model changes."""
+    with refusing(model):
+        parts = [(type(m), *forward_hooks(m), "forward" in vars(m)) for m in model.get_decoder().modules()]
     stamp = (
         hash((*parts, *map(type, model.modules()))),
         model.dtype,
@@ -89,15 +99,14 @@ def examine(model: PreTrainedModel) -> Capabilities:
 
 
 @contextmanager
-def refusing(model: PreTrainedModel, what: str = "served") -> Iterator[None]:
+def refusing(model: PreTrainedModel) -> Iterator[None]:
     """Turns whatever stops a probe into an error that names the model."""
     try:
         yield
     except Exception as error:
         raise_if_out_of_memory(error)
         reason = str(error) if isinstance(error, RefusalError) else f"it fails a trial run with {shortened(error)!r}"
-        name = f"{type(model).__name__} (model_type {model.config.model_type!r})"
-        raise ValueError(f"{name} cannot be {what} exactly: {reason}") from error
+        raise UnservedError(model, reason) from error
 
 
 @contextmanager
@@ -114,6 +123,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def attending_with(name: str, model: PreTrainedModel) -> AbstractContextManager[None]:
     return internals.attending_with(name, model.get_decoder(), model.config.get_text_config())
+
+
+def context_length(model: PreTrainedModel) -> int:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else _ENDLESS
+
+
+def is_rotary(model: PreTrainedModel) -> bool:
+    return any("inv_freq" in name for name, _ in model.get_decoder().named_buffers())
+
+
+def embedding_of(model: PreTrainedModel) -> nn.Embedding:
+    """That of its text, also where its encoder reads only pixels."""
+    for part in (model, getattr(model, "decoder", None), getattr(model, "text_decoder", None)):
+        with suppress(AttributeError, NotImplementedError):
+            if (embedding := part.get_input_embeddings()).weight.dim() == 2:  # type: ignore[union-attr]
+                return embedding  # type: ignore[no-any-return]
+    raise ValueError(f"{name_of(model)} has no embedding table for text")
 
 
 def probe_ids(model: PreTrainedModel) -> Tensor:
@@ -192,8 +219,19 @@ def _gap(first: list[Tensor], second: list[Tensor]) -> float:
 def _examine(model: PreTrainedModel) -> Capabilities:
     if model.config.is_encoder_decoder:
         raise RefusalError("it has an encoder")
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        raise RefusalError("its weights lie on several devices")
+    if len({parameter.device for parameter in model.parameters()}) > 1 or model.device.type == "meta":
+        raise RefusalError("its weights are offloaded, or lie on several devices")
+    if any(getattr(getattr(module, "state", None), "threshold", 0) for module in model.modules()):
+        raise RefusalError("its 8-bit matmuls pick their outliers among all the tokens of a batch")
+    found = mixers.find_mixers(model, probe_ids(model))
+    with mixers.token_by_token(model, found):
+        capabilities = _examine_steps(model, found)
+    if not mixers.reads_its_states(model, found):
+        raise RefusalError("its recurrent layers cannot go on from a state with more than one token")
+    return capabilities
+
+
+def _examine_steps(model: PreTrainedModel, found: Mixers) -> Capabilities:
     ids, embedding = probe_ids(model), model.get_input_embeddings()
     positions = torch.arange(NUM_TOKENS, device=ids.device)[None]
     with masks.watching_masks() as asked:
@@ -207,7 +245,10 @@ def _examine(model: PreTrainedModel) -> Capabilities:
     rounding = max(1e-5, 2 * torch.finfo(model.dtype).eps)
     near = _between_nans(model, ids, 0)
     if not all(seen.isfinite().all() for seen in near):
-        raise RefusalError("its tokens meet outside attention, as they do in recurrent and convolutional layers")
+        raise RefusalError("its tokens meet outside attention and the recurrent layers that its cache knows")
+    is_off = _gap(plain.seen, near) > 8 * rounding and is_rotary(model)
+    if is_off and _gap(plain.seen, _Run(model, input_ids=ids, position_ids=positions + 1).seen) <= rounding:
+        plain = _Run(model, input_ids=ids, position_ids=positions)  # PaliGemma counts from 1, which RoPE cannot tell
     if _gap(plain.seen, near) > 8 * rounding:
         raise RefusalError("it does not take a token's position from position_ids")
 
@@ -227,7 +268,8 @@ def _examine(model: PreTrainedModel) -> Capabilities:
             window,
             f"its sliding_window of {window}, which the model's cache heeds and its masks do not",
         )
-    return Capabilities(limit, limited_by, guards_others, takes_rows, _layers(fed.calls, windows))
+    overlays = takes_rows or "per_layer_inputs" in inspect.signature(model.get_decoder().forward).parameters
+    return Capabilities(limit, limited_by, guards_others, takes_rows, overlays, _layers(fed.calls, windows), found)
 
 
 def _declared_window(model: PreTrainedModel) -> int | None:
@@ -236,12 +278,12 @@ def _declared_window(model: PreTrainedModel) -> int | None:
     return getattr(config, "sliding_window", None) if slides else None
 
 
-def _window(call: _Call, asked: list[tuple[Tensor, int | None]]) -> int:
+def _window(call: _Call, asked: list[masks.Asked]) -> int:
     for name, value in call.options.items():
         if isinstance(value, Tensor) and name not in _HARMLESS:
             raise RefusalError(f"its attention takes {name}")
     address = call.mask.data_ptr() if isinstance(call.mask, Tensor) else None  # a model may pass on a view of it
-    window = next((window for mask, window in asked if mask.data_ptr() == address), None)
+    window = next((window for mask, window, _ in asked if mask.data_ptr() == address), None)
     if call.mask is None and call.is_causal:
         window = call.options.get("sliding_window") or 0
     if window is None:
@@ -264,12 +306,10 @@ def _between_nans(model: PreTrainedModel, ids: Tensor, last_position: int) -> li
 
 def _length_limit(model: PreTrainedModel, ids: Tensor, near: list[Tensor]) -> tuple[int, str, bool]:
     """Under longrope and dynamic scaling, a step's largest position picks the frequencies of all its tokens."""
-    config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    if not isinstance(limit, int) or limit < 1:
+    config, limit = model.config.get_text_config(), context_length(model)
+    if limit == _ENDLESS:
         return _ENDLESS, f"the limit of {_ENDLESS}", False
-    is_rotary = any("inv_freq" in name for name, _ in model.get_decoder().named_buffers())
-    if is_rotary and (gap := _gap(near, _between_nans(model, ids, limit - 1))):
+    if is_rotary(model) and (gap := _gap(near, _between_nans(model, ids, limit - 1))):
         noise = 4 * _gap(near, _between_nans(model, ids, 0))  # atomic sums differ from run to run
         low, high = NUM_TOKENS, limit
         while gap > noise and high - low > 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prelayer.engine import delta_rule
 from prelayer.engine.answer import Answer
 from prelayer.engine.cache.sizing import MAX_RUNNING, Sizes
 from prelayer.engine.model import kernels, probe
@@ -28,7 +29,7 @@ def own_logits(model: PreTrainedModel) -> Tensor:
 def warm_up(model: PreTrainedModel, capabilities: Capabilities, sizes: Sizes, expected: Tensor) -> bool:
     """Raises unless the steps give `expected`, from `own_logits`. Returns whether decoding has a host-device sync."""
     *prompt, last = probe_ids(model)[0].tolist()
-    sizes = dataclasses.replace(sizes, max_batch_tokens=NUM_TOKENS // 2, cache_tokens=NUM_TOKENS)
+    sizes = dataclasses.replace(sizes, max_batch_tokens=NUM_TOKENS // 2, cache_tokens=NUM_TOKENS, max_running=1)
     runner, scheduler = ModelRunner(model, capabilities, sizes), Scheduler(sizes, Options())
     scheduler.add(sequence := Sequence(Answer(0), Prompt(prompt, []), 2))
     sequence.token_ids.append(last)
@@ -36,7 +37,7 @@ def warm_up(model: PreTrainedModel, capabilities: Capabilities, sizes: Sizes, ex
         (chunk,) = chunks = scheduler.schedule()
         with probe.refusing(model), kernels.at_any_size(), _noting_syncs(expected.is_cuda) as syncs:
             if chunk.is_decode and capabilities.layers.are_paged(expected.device):  # experts pick kernels by the batch
-                runner.run(chunks, padding=MAX_RUNNING - 1)
+                runner.run([], padding=MAX_RUNNING if sizes.state_bytes < 2**22 else 16)
             logits = runner.run(chunks)[0]
         with probe.refusing(model):
             ours, theirs = (t.float() - t.float().mean() for t in (logits, expected[chunk.stop - 1]))
@@ -48,10 +49,14 @@ def warm_up(model: PreTrainedModel, capabilities: Capabilities, sizes: Sizes, ex
 def warn_if_slow(model: PreTrainedModel, capabilities: Capabilities) -> None:
     if model.device.type != "cuda":
         return
+    if not delta_rule.is_installed() and any(
+        delta_rule.fits(model.get_submodule(n)) for n in capabilities.mixers.names
+    ):
+        warnings.warn(f"{type(model).__name__} is many times faster on a GPU with fla-core installed", stacklevel=1)
     if not capabilities.layers.is_direct:
         reason = "its attention does not read keys and values as they are cached"
-    elif not capabilities.layers.are_paged(model.device):
-        reason = "the paged kernel needs a GPU of compute capability 8.0"
+    elif cause := kernels.why_no_triton(model.device):
+        reason = cause
     elif capabilities.syncs_in_decode:
         reason = "it reads values back from the GPU in every step"
     else:

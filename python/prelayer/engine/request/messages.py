@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from PIL import Image
-from pydantic import BeforeValidator, ConfigDict, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from prelayer._checks import show
 from prelayer.engine.inputs.limits import check_pixels
@@ -64,7 +64,7 @@ def _as_parts(content: object) -> object:
 class Message(Fields):
     model_config = ConfigDict(extra="allow")  # the chat template gets the others
 
-    role: str
+    role: Annotated[str, Field(min_length=1)]
     content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
     tool_calls: list[dict[str, object]] = []
 

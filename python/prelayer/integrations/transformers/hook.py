@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from prelayer._checks import INT32_MAX, bounded
 from prelayer.adapters.digests import row_digests
 from prelayer.adapters.tensor_files import check_finite
-from prelayer.engine.model.probe import examine, is_lookup, unwrapped
+from prelayer.engine.model.probe import UnservedError, examine, is_lookup, unwrapped
 from prelayer.state.input_state import InputState
 from prelayer.state.rows import placed_rows
 from prelayer.state.tables import MAX_SIZE
@@ -68,6 +68,8 @@ class InputHook:
                 "scale rows"
             )
         self._capabilities, self._model_name = examine(unwrapped(model)), type(model).__name__
+        if self._capabilities.mixers.names:
+            raise UnservedError(unwrapped(model), "its tokens meet outside attention, in recurrent layers")
         self._vocab_size = len(embedding.weight)
         self._slots = [_Slot(index, self._vocab_size + index) for index in range(num_slots)]
         self._idle = OrderedDict((slot.index, slot) for slot in self._slots[1:])  # longest idle first
@@ -94,7 +96,10 @@ class InputHook:
                 ids[i] = bounded(f"token_ids[{i}]", token, 0, self._vocab_size - 1)
         if not spans:
             return ids
-        self._capabilities.require_rows(self._model_name, "rows")
+        if not self._capabilities.takes_rows:
+            raise ValueError(
+                f"{self._model_name} reads ids beyond a lookup, as per-layer embeddings do, so it cannot take rows"
+            )
         marker = self._claim(spans).marker
         return [token if text else marker for token, text in zip(ids, is_text, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The kernels of `norm` and `silu_and_mul`. Tensors are contiguous, and of one dtype."""
+"""The kernels of `ops/fused.py`. Tensors are contiguous, and of one dtype."""
 
 import torch
 import triton
@@ -9,35 +9,41 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _norm(out, x, weight, bias, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _norm(out, x, weight, bias, eps, offset, WIDTH: tl.constexpr, PADDED: tl.constexpr):  # type: ignore[no-untyped-def]
     columns = tl.arange(0, PADDED)
     cells, live = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     row = tl.load(x + cells, live, other=0.0).to(tl.float32)
     if bias is not None:
         row = tl.where(live, row - tl.sum(row, 0) / WIDTH, 0.0)
-    row = row * tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * tl.load(weight + columns, live).to(tl.float32)
+    row = row * tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * (tl.load(weight + columns, live).to(tl.float32) + offset)
     if bias is not None:
         row += tl.load(bias + columns, live).to(tl.float32)
     tl.store(out + cells, row, live)
 
 
 @triton.jit
-def _silu_and_mul(out, gate, up, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _act_and_mul(out, gate, up, count, IS_GELU: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     cells = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = cells < count
     x = tl.load(gate + cells, live).to(tl.float32)
-    silu = (x / (1 + tl.exp(-x))).to(out.dtype.element_ty)  # rounded, as between the model's own two ops
-    tl.store(out + cells, silu.to(tl.float32) * tl.load(up + cells, live).to(tl.float32), live)
+    logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else x  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+    active = (x / (1 + tl.exp(-logit))).to(out.dtype.element_ty)  # rounded, as between the model's own two ops
+    tl.store(out + cells, active.to(tl.float32) * tl.load(up + cells, live).to(tl.float32), live)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
     out, width = torch.empty_like(x), len(weight)
     padded = triton.next_power_of_2(width)
-    _norm[(x.numel() // width,)](out, x, weight, bias, eps, width, padded, num_warps=min(max(padded // 512, 1), 16))
+    warps = min(max(padded // 512, 1), 16)
+    _norm[(x.numel() // width,)](
+        out, x, weight, bias, eps, offset, width, padded, num_warps=warps, enable_fp_fusion=True
+    )
     return out
 
 
-def silu_and_mul(gate: Tensor, up: Tensor) -> Tensor:
+def act_and_mul(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
     out = torch.empty_like(gate)
-    _silu_and_mul[(triton.cdiv(out.numel(), _BLOCK),)](out, gate, up, out.numel(), _BLOCK)
+    _act_and_mul[(triton.cdiv(out.numel(), _BLOCK),)](
+        out, gate, up, out.numel(), is_gelu, _BLOCK, enable_fp_fusion=True
+    )
     return out

@@ -123,6 +123,9 @@ def paged_decode_(
         block_table.stride(0), num_splits, scale,
         kv_heads, group, width, block_size, window, float(softcap),
         max(16, triton.next_power_of_2(group)), padded, min(64, 2**14 // (padded * q.element_size())), _MIN_SPLIT,
+        enable_fp_fusion=True,
     )  # fmt: skip
     if partial is not None:
-        _merge[batch, num_heads](out, partial, out.stride(0), num_splits, width, padded, _MAX_SPLITS)
+        _merge[batch, num_heads](
+            out, partial, out.stride(0), num_splits, width, padded, _MAX_SPLITS, enable_fp_fusion=True
+        )

@@ -167,4 +167,5 @@ def _launch(
             V_DIM=v_dim,
             V_CHANNELS=v_channels,
             CACHE_HEADS=min(_CACHE_TILE // max(channels, v_channels), heads),
+            enable_fp_fusion=True,  # as before Triton 3.10, which turns it off unless a launch asks
         )

@@ -1,0 +1,100 @@
+"""The gated delta rule of Qwen3.5 and Qwen3-Next on a GPU: a whole ragged step at once, on flash-linear-attention.
+
+The mixer runs a clone of its own forward, without a cache, in which the names of its convolution and of its rule mean
+the two functions below. A decode's state is updated where it lies: copying it would take longer than the rest.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor, nn
+
+from prelayer.engine.recurrent import StepStates
+from prelayer.patching import clones
+from prelayer.patching.classes import is_just
+
+_CONV, _RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+_CALL: ContextVar[tuple[StepStates, int]] = ContextVar("mixer")
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
+def fits(mixer: nn.Module) -> bool:
+    is_plain = is_just(mixer, type(mixer)) and getattr(mixer, "activation", None) in ("silu", "swish")
+    return is_plain and {_CONV, _RULE} <= clones.global_names(type(mixer).forward).keys()
+
+
+def run(mixer: nn.Module, states: StepStates, hidden: Tensor) -> Tensor:
+    token = _CALL.set((states, vars(mixer)["layer_idx"]))
+    try:
+        return _clone(type(mixer).forward)(mixer, hidden)
+    finally:
+        _CALL.reset(token)
+
+
+def gated_norm(weight: Tensor, eps: float, x: Tensor, gate: Tensor) -> Tensor:
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    out: Tensor = rms_norm_gated(x, gate, weight, None, eps=eps)
+    return out
+
+
+@functools.cache
+def _clone(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return clones.with_globals(forward, lambda scope: {_CONV: _convolve, _RULE: _apply_rule})
+
+
+def _convolve(conv: nn.Conv1d, x: Tensor, cache: None, layer_idx: int, activation: str) -> Tensor:
+    """Of [1, channels, tokens]."""
+    from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
+
+    states, _ = _CALL.get()
+    step, pool, x = states.step, states.pools["conv", layer_idx, 0], x.transpose(1, 2)
+    slots = step["state_slots"]
+    weights = {"weight": conv.weight[:, 0], "bias": conv.bias, "activation": activation}
+    if step.prefills:  # decodes are then just short sequences
+        batch = {"cu_seqlens": step["cu_seqlens_q"], "cu_seqlens_cpu": step.on_host("cu_seqlens_q")}
+        out, kept = causal_conv1d(x, initial_state=pool[slots], output_final_state=True, **batch, **weights)
+    else:
+        out, kept = causal_conv1d_update(x, pool[slots], **weights)
+    pool.index_copy_(0, slots, kept)
+    convolved: Tensor = out.transpose(1, 2)
+    return convolved
+
+
+def _apply_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool, **_: object
+) -> tuple[Tensor, None]:
+    """Of [1, tokens, heads, ...]."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+    from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
+
+    states, layer_idx = _CALL.get()
+    step, pool, parts = states.step, states.pools["recurrent", layer_idx, 0], []
+    count, slots, norm = step.num_decodes, step["state_slots"], {"use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    if count:  # KDA is this rule with a decay for each key dimension, and only its kernel takes slots
+        inputs = q, k, v, g[..., None].expand(-1, -1, -1, k.size(-1)), beta
+        decodes = (tensor[0, :count, None].contiguous() for tensor in inputs)
+        out = fused_recurrent_kda_fwd(*decodes, initial_state=pool, ssm_state_indices=slots, **norm)[0]
+        parts.append(out.transpose(0, 1))
+    if step.prefills:
+        chunks = {name: t[:, count:] for name, t in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
+        more = {
+            "initial_state": pool[slots[count:]],
+            "output_final_state": True,
+            "cu_seqlens": step["cu_seqlens_prefill"],
+        }
+        if q.dtype == torch.float32:  # the chunked kernel would round to TF32
+            out, final = fused_recurrent_gated_delta_rule(**chunks, **more, **norm)
+        else:
+            out, final = chunk_gated_delta_rule(
+                **chunks, **more, cu_seqlens_cpu=step.on_host("cu_seqlens_prefill"), **norm
+            )
+        pool.index_copy_(0, slots[count:], final.to(pool.dtype))
+        parts.append(out)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1), None

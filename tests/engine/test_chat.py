@@ -31,6 +31,7 @@ def written(tokenizer, names, **fields):
         ({"stop": "ext> o", "skip_special_tokens": True}, "red", 5),
         ({"stop": ["ed<pad", "or"]}, "<text>r", 3),
         ({"stop": "> o", "include_stop_str_in_output": True}, "<text>red</text> o", 5),
+        ({"stop": ["red", "> o"], "min_tokens": 4}, "<text>red</text", 5),
         ({"stop_token_ids": [4]}, "<text>red", 4),
     ],
 )

@@ -14,10 +14,9 @@ from tiny_models import HIDDEN, IMAGE
 SIZES = [{}, {"max_batch_tokens": 3, "page_size": 4}, {"max_batch_tokens": 9, "page_size": 5, "max_cache_tokens": 50}]
 
 
-def typed(model, request):
-    """As its processor would: Gemma 3 marks an image's tokens, and PaliGemma leaves a whole prompt unmarked."""
-    is_image = torch.tensor([request.token_ids]) == IMAGE
-    types = (is_image if model.config.model_type == "gemma3" else is_image & False).long()
+def typed(request):
+    """As its processor would."""
+    types = (torch.tensor([request.token_ids]) == IMAGE).long()
     return dataclasses.replace(request, media=request.media | {"token_type_ids": types})
 
 
@@ -30,12 +29,12 @@ def questions(model):
         vision_request(model, 1, (1, 1, 1), 2, (1, 2, 1), 1),
         vision_request(model, 0, (1, 1, 1)),
     ]
-    return [typed(model, request) for request in requests]
+    return [typed(request) for request in requests]
 
 
-@pytest.mark.parametrize("model_type, window", [("gemma3", 6), ("gemma3", 4096), ("paligemma", None)])
-def test_two_way_spans_are_never_split_and_share_only_what_is_equal(model_type, window, device, full_float32):
-    model = vision_model(model_type, device, **({"sliding_window": window} if window else {}))
+@pytest.mark.parametrize("window", [6, 4096])
+def test_two_way_spans_are_never_split_and_share_only_what_is_equal(window, device, full_float32):
+    model = vision_model("gemma3", device, sliding_window=window)
     requests = questions(model)
     causal = [dataclasses.replace(r, media={"pixel_values": r.media["pixel_values"]}) for r in requests]
     requests += [*causal, Request([3, 4, 5]), dataclasses.replace(requests[0], soft_prompt=torch.randn(3, HIDDEN))]
@@ -56,7 +55,7 @@ def test_questions_about_one_image_share_its_blocks(step_sizes):
 @pytest.mark.parametrize("window", [6, 4096])
 def test_two_way_spans_on_flash_attention(window):
     model = vision_model("gemma3", "cuda", sliding_window=window).bfloat16()
-    requests = [typed(model, vision_request(model, 2 + i, (1, 5 + i, 1), i, (1, 2, 1), 1)) for i in range(6)]
+    requests = [typed(vision_request(model, 2 + i, (1, 5 + i, 1), i, (1, 2, 1), 1)) for i in range(6)]
     answers = tokens_of(generate(model, requests, max_new_tokens=12, max_batch_tokens=30, page_size=16))
     assert max(surprise(model.float(), *pair) for pair in zip(requests, answers, strict=True)) < 0.4
 

@@ -7,6 +7,7 @@ import re
 import jsonschema
 import pydantic
 import pytest
+import tokenizers
 from prelayer.engine import LLM
 from support.chats import own_completion
 from support.small_tokenizers import byte_level, model_for, sentencepiece
@@ -113,3 +114,16 @@ def test_a_constraint_that_cannot_be_compiled_fails_its_request_by_name():
     for words, answer in zip(bad, failed, strict=True):
         assert re.search(words, answer.error)
     assert (default.text, default.finish_reason, own.text) == ("7", "stop", "b")
+
+
+def test_a_tokenizer_that_spells_its_space_as_t5_s_does():
+    tokenizer = sentencepiece()
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
+    model = model_for(tokenizer)
+    request = {
+        "prompt": "or",
+        "structured_outputs": {"choice": ["coffee", "red"]},
+        "logit_bias": dict.fromkeys(range(5, 261), -100),
+    }
+    (answer,) = LLM(model, tokenizer).generate([request])
+    assert (answer.error or answer.text) in ("coffee", "red")

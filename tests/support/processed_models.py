@@ -130,10 +130,13 @@ def model_of(model_type, processor, **changes):
     return model
 
 
+def mark_of(model_type, processor):
+    return recipe_of(model_type).mark or str(getattr(processor, "image_token", ""))
+
+
 def questions_for(model_type, processor):
     """Pairs of a raw prompt and its image."""
-    recipe = recipe_of(model_type)
-    mark = recipe.mark or str(getattr(processor, "image_token", ""))
+    recipe, mark = recipe_of(model_type), mark_of(model_type, processor)
     blots = (np.random.default_rng(i).integers(0, 256, (4, 4, 3), dtype=np.uint8) for i in range(len(recipe.sizes)))
     images = [Image.fromarray(blot).resize(size, Image.BICUBIC) for blot, size in zip(blots, recipe.sizes, strict=True)]
     return [(f"w1 w{i + 2} {mark} w3 w4 w{i + 9}" + " w5" * (i // 2), image) for i, image in enumerate(images)]

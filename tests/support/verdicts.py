@@ -1,4 +1,4 @@
-"""What the engine does with each causal model type. Past the first two, a key is why it runs through `model.generate`.
+"""What the engine does with each model type. Past the first two, a key is why it runs through `model.generate`.
 
 "unbuilt" types cannot be made tiny by shrinking their default config.
 """
@@ -36,3 +36,29 @@ _TYPES = {
     "its attention takes position_bias": "inkling_text",
 }
 CAUSAL_VERDICTS = {name: verdict for verdict, names in _TYPES.items() for name in names.split()}
+
+_IMAGE_TYPES = {
+    "served": "aria aya_vision cohere2_vision cosmos3_edge cosmos3_omni deepseek_ocr2 deepseek_vl exaone4_5 "
+    "gemma3 gemma4 glm46v glm4v glm4v_moe glm_ocr glmga got_ocr2 granite_docling hunyuan_vl "
+    "hyperclovax_vision_v2 idefics2 idefics3 internvl janus kimi_k25 lfm2_vl lfm3_vl lighton_ocr "
+    "llava llava_next llava_next_video llava_onevision llava_onevision1_5 minicpm_ocr minicpmv4_6 "
+    "minicpmv4_7 mistral3 paddleocr_vl qianfan_ocr qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl "
+    "qwen3_vl_moe smolvlm step3p7 video_llama_3 vipllava",
+    "unbuilt": "apertus1p5 blip-2 chameleon cohere_compass deepseek_vl_hybrid diffusion_gemma dots3_note emu3 "
+    "evolla fast_vlm florence2 fuyu gemma3n glm5_next inkling_mm_model instructblip instructblipvideo "
+    "kosmos-2 kosmos-2.5 minimax_m3_vl mistral4 mistral_large4 molmo2 molmo3 nemotron_h_omni ovis2 "
+    "perception_lm pi0 pi05 pix2struct pp_chart2table pp_formulanet shieldgemma2 t5gemma2 udop "
+    "vision-encoder-decoder",
+    "fails a trial run": "blip idefics inkling2 inkling2_loop",
+    "no attention that goes through": "git",
+    "also takes": "ernie4_5_vl_moe granite4_vision",
+    "neither causal nor two-way": "gemma4_unified",
+    "its attention takes indices": "hy_v4_vl qwen4 qwen4_exp qwen4_moe",
+    "neither causal nor a causal": "llama4 paligemma",
+    "beyond a lookup": "muse_glimmer muse_spark",
+    "changes more of a prompt": "ovis2_5",
+    "other positions": "qwen2_5_omni_thinker qwen3_omni_moe_thinker",
+    "asks its cache for layers": "mllama unlimited_ocr",
+    "and not pixel_values": "video_llava",
+}
+IMAGE_VERDICTS = {name: verdict for verdict, names in _IMAGE_TYPES.items() for name in names.split()}

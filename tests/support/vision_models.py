@@ -32,7 +32,6 @@ _OWN = {  # the text model's type, the tower's fields, the rest
     "llava": ("llama", {"model_type": "clip_vision_model", "patch_size": 8}, {}),
     "internvl": ("qwen2", {}, {}),
     "gemma3": ("gemma3_text", {}, {"mm_tokens_per_image": TILE_TOKENS}),
-    "paligemma": ("gemma", {"patch_size": 8, "projection_dim": HIDDEN}, {"projection_dim": HIDDEN}),
 }
 
 
@@ -49,9 +48,9 @@ def vision_model(model_type, device="cpu", **text_fields):
                 torch.nn.init.normal_(parameter, -1.5, 0.5)
     else:
         text_type, tower, more = _OWN[model_type]
-        token = "image_token_index" if model_type in ("llava", "gemma3", "paligemma") else "image_token_id"
+        token = "image_token_index" if model_type in ("llava", "gemma3") else "image_token_id"
         text, tower = {"model_type": text_type, **_TEXT, **text_fields}, {**_TOWER, **tower}
-        text |= _GEMMA3 if model_type == "gemma3" else {"num_hidden_layers": 4} if model_type == "paligemma" else {}
+        text |= _GEMMA3 if model_type == "gemma3" else {}
         config = transformers.AutoConfig.for_model(
             model_type, text_config=text, vision_config=tower, **{token: IMAGE}, **more
         )

@@ -18,7 +18,7 @@ from prelayer._text import describe
 from prelayer.adapters.folders import find_adapter
 from prelayer.batch.settings import Settings
 from prelayer.batch.source import is_table
-from prelayer.cli.serve import _source
+from prelayer.cli.serve import adapter_source
 from prelayer.cli.terminal import positive
 from prelayer.integrations.vllm.catalogue import Source
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        type=_source,
+        type=adapter_source,
         metavar="NAME=PATH",
         help="PEFT folders or hub ids, which a request's model picks by name",
     )

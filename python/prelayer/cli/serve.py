@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        type=_source,
+        type=adapter_source,
         metavar="NAME=PATH",
         help='a PEFT folder or hub id; for a multitask adapter, {"name": ..., "path": ..., "task_id": ...}',
     )
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _source(text: str) -> Source:
+def adapter_source(text: str) -> Source:
     if text.startswith("{"):
         try:
             source = Source(**json.loads(text))

@@ -6,11 +6,12 @@ import io
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import NoReturn
 
 from prelayer._checks import INT32_MAX, show
-from prelayer._text import printable
+from prelayer._text import note, printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,14 +28,15 @@ class _Record(logging.LogRecord):
 
 @contextlib.contextmanager
 def text_output() -> Iterator[None]:
-    """Within this, any character can be printed, and logs are `printable`. A command sees to what it prints itself."""
+    """Within this, any character can be printed, and logs and warnings are `printable`. A command sees to the rest."""
     stdout, stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # None if it was closed
     if isinstance(stdout, io.TextIOWrapper):
         stdout.reconfigure(errors="backslashreplace")
     earlier = logging.getLogRecordFactory()
     logging.setLogRecordFactory(_Record)
     try:
-        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"prelayer: note: {message}")
             yield
     finally:
         logging.setLogRecordFactory(earlier)

@@ -64,6 +64,7 @@ class Detokenizer:
         dropped = {None: vocabulary.ends_and_pads, True: vocabulary.special, False: frozenset[int]()}
         self._dropped = dropped[request.skip_special_tokens]
         self._stream = DecodeStream(self._context, False) if stops and vocabulary.backend else None
+        self._min_tokens, self._passed = request.min_tokens or 0, 0  # a stop string must end past these characters
         self._tail, self._lengths = "", [0]  # of all that it wrote, after each token
 
     def has_stop(self, token_ids: list[int]) -> bool:
@@ -77,13 +78,15 @@ class Detokenizer:
             piece = self._stream.step(self.vocabulary.backend, token_ids[-1]) or ""
             self._tail = self._tail[-max(map(len, self._stops)) :] + piece
             self._lengths.append(self._lengths[-1] + len(piece))
-        return any(stop in self._tail for stop in self._stops)
+        if len(token_ids) <= self._min_tokens:
+            self._passed = self._lengths[-1]
+        return bool(self._found(self._tail, self._passed - self._lengths[-1] + len(self._tail)))
 
     def text(self, token_ids: list[int]) -> str:
         """Up to the first stop string, or the token that ended it."""
         written = self.vocabulary.decode(self._context, token_ids) if self._stops else ""
         count, rest = len(token_ids) - (token_ids[-1] in self._ends and not self._keeps_stop), ""
-        if found := [(written.index(stop), len(stop)) for stop in self._stops if stop in written]:
+        if found := self._found(written, self._passed):
             end = min(found)[0] + min(found)[1] * self._keeps_stop
             count = bisect.bisect_left(self._lengths, self._lengths[bisect.bisect(self._lengths, end) - 1])
             rest = (
@@ -91,3 +94,7 @@ class Detokenizer:
             )
         text = self.vocabulary.decode(self._context, [t for t in token_ids[:count] if t not in self._dropped]) + rest
         return text.removeprefix(" ") if self._choices and text not in self._choices else text
+
+    def _found(self, text: str, passed: int) -> list[tuple[int, int]]:
+        """The start and the length of each stop string."""
+        return [(at, len(stop)) for stop in self._stops if (at := text.find(stop, max(passed - len(stop) + 1, 0))) >= 0]

@@ -32,7 +32,8 @@ class LLM(AbstractContextManager["LLM"]):
     """A model that is loaded, probed and patched once. Its KV cache, prefixes and CUDA graphs last from call to call.
 
     Args:
-        model: A hub id, a folder, or a transformers model. One that cannot be served exactly raises ValueError.
+        model: A hub id, a folder, or a transformers model. What ragged steps cannot serve exactly runs through
+            `model.generate`, with one warning.
         processor: For a model that is already loaded, its processor or tokenizer.
         device: By default, a GPU if there is one.
         dtype: "auto" is float32 on a CPU, and the model's own on a GPU.
@@ -108,6 +109,7 @@ class LLM(AbstractContextManager["LLM"]):
     def generate(self, requests: Requests) -> list[Answer]:
         """An answer for each request, in order. A bad request gets an `error`, and the others go on.
 
+        Another thread reads `requests`, so give a list where the source is bound to its thread, as sqlite3's is.
         Whatever stops the call, such as a KeyboardInterrupt, carries the finished answers as its `answers`.
         """
         answers: list[Answer] = []

@@ -1,5 +1,6 @@
 """Constrained decoding, on llguidance: a matcher for each sequence, and the masks of a step."""
 
+import copy
 import functools
 import threading
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import llguidance.hf
 import llguidance.torch
 import torch
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from tokenizers import decoders
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -50,11 +52,19 @@ class Grammars:
     def _vocabulary(self) -> LLTokenizer:
         try:
             size = max(self._vocab_size, len(self._tokenizer))
-            return llguidance.hf.from_tokenizer(self._tokenizer, size, self._eos_token_ids or None)
+            return llguidance.hf.from_tokenizer(_readable(self._tokenizer), size, self._eos_token_ids or None)
         except ValueError as error:
             raise ValueError(
                 f"the model's tokenizer cannot be used under a grammar: {shortened(error, 300)}"
             ) from error
+
+
+def _readable(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """llguidance knows SentencePiece's space only in Llama's spelling, and not in T5's."""
+    if isinstance(own := getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None), decoders.Metaspace):
+        steps = [decoders.Replace(own.replacement, " "), decoders.ByteFallback(), decoders.Fuse()]
+        (tokenizer := copy.deepcopy(tokenizer)).backend_tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
 
 
 def mask_(scores: Tensor, guides: dict[int, Guide]) -> None:

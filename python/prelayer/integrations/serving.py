@@ -73,7 +73,7 @@ def generate(
     max_cache_tokens: int | None = None,
     seed: int | None = None,
 ) -> list[Result]:
-    """A result per request, in order. A bad request fails alone; a model that cannot be served raises ValueError.
+    """A result per request, in order. A bad request fails alone; a model that generates no text raises ValueError.
 
     Args:
         model: A transformers causal language model, or vision-language model.

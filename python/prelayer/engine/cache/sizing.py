@@ -17,7 +17,7 @@ from prelayer.engine.options import Options
 MAX_RUNNING = 256
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # by which a model may know where attention is two-way
 
-_MAX_TWO_WAY = 4608  # PaliGemma's largest image, and a question
+_MAX_TWO_WAY = 4096  # tokens of one image. Gemma's have at most 1120
 _ACTIVATION_ROWS = 96  # what a token takes at the peaks of a step and of an encoder, in rows of the hidden size
 _ROOMY = 2**35  # free bytes with which a GPU takes larger steps, whose launches cost less for each token
 _AMPLE_ON_GPU = 2**20  # tokens. A GPU's cache is all taken at once, so it is larger only if one request may be

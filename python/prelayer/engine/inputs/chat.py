@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from transformers import BatchEncoding, PreTrainedTokenizerBase, ProcessorMixin
@@ -46,19 +46,15 @@ class ChatTemplate:
         self._templates = template or own or tokenizer.chat_template
         self._for_text = processor if processor is not None and (template or own) else tokenizer
         self._lock = threading.RLock()  # to spell a control token as text, transformers sets a flag of the tokenizer's
-        special = sorted(
-            (t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len, reverse=True
-        )
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        added = tokenizer.added_tokens_decoder.values()
+        self._added, self._special = _any_of(t.content for t in added), _any_of(t.content for t in added if t.special)
         self._forms: dict[tuple[str, str], str] = {}
         methods = (kind.apply_chat_template for kind in (PreTrainedTokenizerBase, ProcessorMixin))
         self._reserved = {name for method in methods for name in inspect.signature(method).parameters} - {_SANITIZE}
 
     def check_length(self, request: Request, max_length: int) -> None:
         """Tokenizing takes a hundred times a text's memory. So a long one is first counted in pieces."""
-        texts = [request.prompt or "", *(str(part.value) for part in request.parts if part.type == "text")]
-        others = (m.tool_calls or m.model_extra for m in request.messages or ())
-        texts += map(str, filter(None, (request.tools, request.documents, request.chat_template_kwargs, *others)))
+        texts = _texts(request)
         if (size := sum(map(len, texts))) <= _PIECE:
             return
         text = "".join(texts).encode(errors="replace").decode()
@@ -100,9 +96,7 @@ class ChatTemplate:
             self._template(request)
         images = [image for part in request.media for image in read(part)]
         text: str | None = request.prompt
-        if (
-            request.messages
-        ):  # models without a template, as for OCR, put the images first or write the prompt themselves
+        if request.messages:  # a model without a template, as for OCR, has its images first or writes its own prompt
             text, token = _joined(request.parts) or None, getattr(processor, "image_token", "")
             text = text if text is None or token in text else f"{token}\n" * len(images) + text
         more = {} if request.add_special_tokens is None else {"add_special_tokens": request.add_special_tokens}
@@ -132,9 +126,12 @@ class ChatTemplate:
         if reserved := sorted(self._reserved & request.chat_template_kwargs.keys()):
             raise NamedError(f"chat_template_kwargs has {reserved[0]}, which is not the template's")
         variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-        options = {n: v for n, v in (variables | request.chat_template_kwargs).items() if n in words or n == _SANITIZE}
+        options = {n: v for n, v in (variables | request.chat_template_kwargs).items() if n in words}
         continues, opens_turn = request.continue_final_message, request.add_generation_prompt
-        messages = [self._as_text(m) if options.get(_SANITIZE, True) else m for m in request.messages or ()]
+        is_typed = request.chat_template_kwargs.get(_SANITIZE, True) and any(map(self._added.search, _texts(request)))
+        # A processor with a __call__ of its own, such as SmolVLM's, fails on the marks that sanitizing leaves.
+        can_spell = not isinstance(owner, ProcessorMixin) or type(owner).__call__ is ProcessorMixin.__call__
+        messages = [self._as_text(m, can_spell) if is_typed else m for m in request.messages or ()]
         return owner.apply_chat_template(
             [self._as_dict(template, words, message, read) for message in messages],
             chat_template=template,
@@ -144,15 +141,16 @@ class ChatTemplate:
             return_dict=True,
             return_tensors="pt",
             **{name: value for name, value in given.items() if value},
-            **{_SANITIZE: True} | options | more,
+            **options | {_SANITIZE: bool(is_typed and can_spell)} | more,
         )
 
-    def _as_text(self, message: Message) -> Message:
-        """A tokenizer of whole words has no other spelling for a control token. A zero-width space then breaks it."""
+    def _as_text(self, message: Message, can_spell: bool) -> Message:
+        """A zero-width space breaks a control token that cannot be spelled, as by a tokenizer of whole words."""
 
         def spelled(found: re.Match[str]) -> str:
             ids = self._tokenizer.encode(token := found[0], add_special_tokens=False, split_special_tokens=True)
-            return f"{token[0]}\u200b{token[1:]}" if self._tokenizer.convert_tokens_to_ids(token) in ids else token
+            is_spelled = can_spell and self._tokenizer.convert_tokens_to_ids(token) not in ids
+            return token if is_spelled else f"{token[0]}\u200b{token[1:]}"
 
         parts = (
             part.model_copy(update={"value": self._special.sub(spelled, str(part.value))})
@@ -200,6 +198,17 @@ class ChatTemplate:
         except Exception:
             return None
         return _TRIAL_TEXT in text or (None if '"so' in text else False)  # it may be there, but quoted
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _texts(request: Request) -> list[str]:
+    """All that a template may write."""
+    texts = [request.prompt or "", *(str(part.value) for part in request.parts if part.type == "text")]
+    others = (m.tool_calls or m.model_extra for m in request.messages or ())
+    return [*texts, *map(str, filter(None, (request.tools, request.documents, request.chat_template_kwargs, *others)))]
 
 
 def _kinds(parts: list[Part]) -> set[str]:

@@ -65,7 +65,7 @@ class MediaProcessor:
             raise ValueError(
                 f"the model's processor cannot read the request{given}: {shortened(error) or repr(error)}"
             ) from error
-        token_ids = inputs.pop("input_ids")[0].tolist()
+        token_ids = inputs.pop("input_ids")[0].tolist() if "input_ids" in inputs else []  # TrOCR reads only pixels
         return token_ids, self._reader.read(token_ids, inputs)
 
     def _read(self, folder: Path, part: Part) -> list[object]:

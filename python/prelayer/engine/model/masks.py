@@ -22,15 +22,14 @@ class Asked(NamedTuple):
 
 
 class TwoWay(NamedTuple):
-    """In the layers of these windows, neighbours whose token type is 0, or else is not, all see each other."""
+    """In the layers of these windows, neighbours whose token type is not 0 all see each other."""
 
     windows: frozenset[int] = frozenset()
-    is_of_zeros: bool = False
 
     def spans(self, token_types: Tensor | None) -> list[tuple[int, int]]:
         if not self.windows or token_types is None:
             return []
-        edges = functional.pad(((token_types == 0) == self.is_of_zeros).int(), (1, 1)).diff().nonzero().view(-1, 2)
+        edges = functional.pad((token_types != 0).int(), (1, 1)).diff().nonzero().view(-1, 2)
         return [(start, stop) for start, stop in edges.tolist()]
 
 
@@ -79,17 +78,16 @@ def two_way_of(asked: list[Asked], given: object, token_types: Tensor | None, wi
     seers = {window: each.sees for window, mask in by_window.items() for each in asked if each.mask is mask}
     key = torch.arange(len(token_types), device=asked[0].mask.device)
     query = key[:: 1 + len(key) // 1024, None]
-    for is_of_zeros in (False, True) if len(seers) == len(windows) else ():
-        reach, found, fitting = key.clone(), set(), 0  # the last key that each query sees
-        for start, stop in TwoWay(frozenset(windows), is_of_zeros).spans(token_types):
-            reach[start:stop] = stop - 1
-        for window, sees in seers.items():
-            theirs, in_window = sees(query, key), key > query - (window or len(key))
-            found |= {window} if (theirs == in_window & (key <= reach[query])).all() else set()
-            fitting += window in found or bool((theirs == in_window & (key <= query)).all())
-        if found and fitting == len(windows):
-            return TwoWay(frozenset(found), is_of_zeros)
-    return None
+    reach, found = key.clone(), set()  # the last key that each query sees
+    for start, stop in TwoWay(frozenset(windows)).spans(token_types):
+        reach[start:stop] = stop - 1
+    for window, sees in seers.items():
+        theirs, in_window = sees(query, key), key > query - (window or len(key))
+        if (theirs == in_window & (key <= reach[query])).all():
+            found.add(window)
+        elif not (theirs == in_window & (key <= query)).all():
+            return None
+    return TwoWay(frozenset(found)) if found and len(seers) == len(windows) else None
 
 
 AttentionInterface.register(NAME, attend)

@@ -38,7 +38,7 @@ def probe_media(model: PreTrainedModel, capabilities: Capabilities, media: Media
             if two_way is None:
                 raise RefusalError("its attention over media is neither causal nor two-way within each image")
             _check_rows(model, capabilities, given, ids, places.to(model.device))
-            _check_positions(model, given.get("position_ids"), media)
+            _check_positions(given.get("position_ids"), media)
     except probe.UnservedError as error:
         return error.reason
     rows = torch.cat([given["inputs_embeds"][0, places], *(given.get(DEEPSTACK) or ())], 1)
@@ -72,14 +72,12 @@ def _check_rows(
         raise RefusalError("it changes more of a prompt than the rows under its placeholder tokens")
 
 
-def _check_positions(model: PreTrainedModel, theirs: Tensor | None, media: Media) -> None:
+def _check_positions(theirs: Tensor | None, media: Media) -> None:
     indices = torch.arange(length := media.token_ids.size(1), device="cpu")[None]
     ours, theirs = (
         indices if media.layout is None else media.layout.dense(),
         indices if theirs is None else theirs.cpu(),
     )
-    if media.layout is None and theirs.dim() == 2 and probe.is_rotary(model):
-        theirs = theirs - theirs[:, :1]  # PaliGemma counts from 1, and RoPE sees only distances
     # Before its axes, a model may put each token's index.
     if (theirs.dim() == 3 and media.layout is None) or not (theirs.reshape(-1, length)[-len(ours) :] == ours).all():
         raise RefusalError("it gives their tokens other positions than prelayer does")

@@ -246,9 +246,6 @@ def _examine_steps(model: PreTrainedModel, found: Mixers) -> Capabilities:
     near = _between_nans(model, ids, 0)
     if not all(seen.isfinite().all() for seen in near):
         raise RefusalError("its tokens meet outside attention and the recurrent layers that its cache knows")
-    is_off = _gap(plain.seen, near) > 8 * rounding and is_rotary(model)
-    if is_off and _gap(plain.seen, _Run(model, input_ids=ids, position_ids=positions + 1).seen) <= rounding:
-        plain = _Run(model, input_ids=ids, position_ids=positions)  # PaliGemma counts from 1, which RoPE cannot tell
     if _gap(plain.seen, near) > 8 * rounding:
         raise RefusalError("it does not take a token's position from position_ids")
 
@@ -284,9 +281,9 @@ def _window(call: _Call, asked: list[masks.Asked]) -> int:
             raise RefusalError(f"its attention takes {name}")
     address = call.mask.data_ptr() if isinstance(call.mask, Tensor) else None  # a model may pass on a view of it
     window = next((window for mask, window, _ in asked if mask.data_ptr() == address), None)
-    if call.mask is None and call.is_causal:
+    if call.mask is None:
         window = call.options.get("sliding_window") or 0
-    if window is None:
+    if window is None or not call.is_causal:  # transformers drops a mask that is only causal, and goes by this flag
         raise RefusalError("its attention is neither causal nor a causal sliding window")
     return window
 

@@ -1,0 +1,44 @@
+"""Every image-text-to-text type, tiny and with its real processor, against `model.generate` on each request alone."""
+
+import warnings
+
+import pytest
+from prelayer.engine import LLM
+from support.processed_models import inputs_for, mark_of, model_of, processor_of, questions_for
+from support.processed_recipes import recipe_of
+from support.verdicts import IMAGE_VERDICTS
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else mark }}{% endfor %}"
+
+
+def test_every_type_has_a_verdict():
+    assert MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() == IMAGE_VERDICTS.keys()
+
+
+@pytest.mark.torchvision
+@pytest.mark.parametrize("model_type", [name for name, verdict in IMAGE_VERDICTS.items() if verdict != "unbuilt"])
+def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
+    processor, verdict = processor_of(model_type), IMAGE_VERDICTS[model_type]
+    model, questions = model_of(model_type, processor), questions_for(model_type, processor)
+    inputs = [inputs_for(model_type, processor, *question) for question in questions]
+    expected = [model.generate(**each, max_new_tokens=6, do_sample=False)[0, -6:].tolist() for each in inputs]
+    assert len(set(map(tuple, expected))) > 1
+
+    mark, (text, image) = mark_of(model_type, processor), questions[0]
+    before, after = text.split(mark) if mark else ("", text)
+    parts = [{"type": "text", "text": before}, {"type": "image", "image": image}, {"type": "text", "text": after}]
+    typed = [*parts, {"type": "text", "text": " <end>"}]
+    requests = [{"prompt": text, "images": [image]} for text, image in questions]
+    requests += [{"messages": [{"role": "user", "content": content}]} for content in (parts, typed)]
+    defaults = {"mm_processor_kwargs": recipe_of(model_type).call, "chat_template_kwargs": {"mark": mark}}
+    options = {"chat_template": TEMPLATE, "defaults": defaults, "max_new_tokens": 6, "ignore_eos": True}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with LLM(model, processor, **options) as llm:
+            *answers, with_control_token = llm.generate(requests)
+
+    assert [answer.error or answer.token_ids for answer in answers] == [*expected, expected[0]]
+    assert with_control_token.error is None
+    notes = [str(note.message) for note in caught if "through model.generate" in str(note.message)]
+    assert [verdict in note for note in notes] == ([] if verdict == "served" else [True])

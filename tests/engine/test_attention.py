@@ -155,8 +155,8 @@ def test_16_bits_on_flash_attention_and_graphs(model_type, monkeypatch):
     for request in requests:
         request.media["pixel_values"] = request.media["pixel_values"].bfloat16()
     answers = tokens_of(generate(model, requests, max_new_tokens=24, max_batch_tokens=48, page_size=16))
-    assert len(replays) > 15
     assert max(surprise(model, *pair) for pair in zip(requests, answers, strict=True)) < 0.6
+    assert len(replays) > 15
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from prelayer.config import state_shapes
+from prelayer.engine import delta_rule
 from prelayer.engine.model.probe import examine
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
@@ -69,6 +70,12 @@ def test_qwen3_5_s_experts_in_16_bits_decode_under_graphs():
     answers = tokens_of(generate(model.to("cuda", torch.bfloat16), requests, max_new_tokens=24, max_batch_tokens=70))
     model.to("cpu", torch.float32)
     assert max(surprise(model, *pair) for pair in zip(requests, answers, strict=True)) < 0.6
+
+
+@pytest.mark.parametrize("model_type", TYPES[:3])
+def test_gated_delta_nets_are_known_to_fit_the_kernels(model_type):
+    model = hybrid(model_type)
+    assert {delta_rule.fits(model.get_submodule(name)) for name in examine(model).mixers.names} == {True}
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "lfm2", "bamba", "nemotron_h"])

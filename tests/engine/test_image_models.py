@@ -9,7 +9,7 @@ from support.processed_recipes import recipe_of
 from support.verdicts import IMAGE_VERDICTS
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else mark }}{% endfor %}"
+TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else 'MARK' }}{% endfor %}"
 
 
 def test_every_type_has_a_verdict():
@@ -31,8 +31,13 @@ def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
     typed = [*parts, {"type": "text", "text": " <end>"}]
     requests = [{"prompt": text, "images": [image]} for text, image in questions]
     requests += [{"messages": [{"role": "user", "content": content}]} for content in (parts, typed)]
-    defaults = {"mm_processor_kwargs": recipe_of(model_type).call, "chat_template_kwargs": {"mark": mark}}
-    options = {"chat_template": TEMPLATE, "defaults": defaults, "max_new_tokens": 6, "ignore_eos": True}
+    defaults = {"mm_processor_kwargs": recipe_of(model_type).call}
+    options = {
+        "chat_template": TEMPLATE.replace("MARK", mark),
+        "defaults": defaults,
+        "max_new_tokens": 6,
+        "ignore_eos": True,
+    }
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with LLM(model, processor, **options) as llm:

@@ -26,7 +26,7 @@ def random_stem(rng, model):
 @pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("model_type", MODELS)
-def test_a_random_job_equals_model_generate(device, model_type, seed):
+def test_a_random_job_equals_model_generate(device, model_type, seed, full_float32):
     rng = random.Random(f"{model_type} {seed}")
     model = tiny_causal(model_type).to(device) if model_type in MODELS[3:] else vision_model(model_type, device)
     stems, width = [random_stem(rng, model) for _ in range(4)], model.get_input_embeddings().embedding_dim

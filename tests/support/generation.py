@@ -34,6 +34,7 @@ def alone(model, request, count=6):
 
 def surprise(model, request, tokens):
     """How far the tokens' logits lie below the best, in the model's own forward pass, in standard deviations."""
+    assert isinstance(tokens, list), tokens
     ids = torch.tensor([[*request.token_ids, *tokens[:-1]]], device=model.device)
     media = {name: value.to(model.device) for name, value in (request.media or {}).items()}
     for name in media.keys() & _TYPES:

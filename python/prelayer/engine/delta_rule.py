@@ -6,17 +6,18 @@ the two functions below. A decode's state is updated where it lies: copying it w
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
 
 from prelayer.engine.recurrent import StepStates
-from prelayer.patching import clones
-from prelayer.patching.classes import is_just
+from prelayer.patching import clones, internals
 
-_CONV, _RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+_CONV, _RULE, _STEP_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 _CALL: ContextVar[tuple[StepStates, int]] = ContextVar("mixer")
 
 
@@ -25,8 +26,18 @@ def is_installed() -> bool:
 
 
 def fits(mixer: nn.Module) -> bool:
-    is_plain = is_just(mixer, type(mixer)) and getattr(mixer, "activation", None) in ("silu", "swish")
-    return is_plain and {_CONV, _RULE} <= clones.global_names(type(mixer).forward).keys()
+    is_plain = "forward" not in vars(mixer) and getattr(mixer, "activation", None) in ("silu", "swish")
+    return is_plain and {_CONV, _RULE, _STEP_RULE} <= clones.global_names(type(mixer).forward).keys()
+
+
+@contextmanager
+def on_torch(model: nn.Module) -> Iterator[None]:
+    """For the probes, mixers keep to their torch code. The kernels round to TF32, and are tuned anew for each form."""
+    with ExitStack() as stack:
+        for mixer in [module for module in model.modules() if fits(module)]:
+            forward = clones.with_globals(own := type(mixer).forward, _torch_rules)
+            stack.enter_context(internals.replaced(mixer, "forward", MethodType(functools.wraps(own)(forward), mixer)))
+        yield
 
 
 def run(mixer: nn.Module, states: StepStates, hidden: Tensor) -> Tensor:
@@ -42,6 +53,10 @@ def gated_norm(weight: Tensor, eps: float, x: Tensor, gate: Tensor) -> Tensor:
 
     out: Tensor = rms_norm_gated(x, gate, weight, None, eps=eps)
     return out
+
+
+def _torch_rules(scope: dict[str, object]) -> dict[str, object]:
+    return {name: internals.torch_form(scope[name]) for name in (_RULE, _STEP_RULE)}
 
 
 @functools.cache

@@ -2,7 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 
 from prelayer.engine.attention import LayerCache, StepAttention, attending
 from prelayer.engine.cache.sizing import MAX_RUNNING, Sizes
+from prelayer.engine.encoder import Encoded
 from prelayer.engine.inputs.media import text_layout
 from prelayer.engine.metadata import StepMetadata
 from prelayer.engine.model.decoder import DEEPSTACK, Keywords, before_decoder, embedding_as
@@ -52,8 +54,13 @@ class ModelRunner:
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.tokens = torch.zeros(MAX_RUNNING, dtype=torch.int64, device=weight.device)  # of the last step, by row
 
-    def run(self, chunks: Sequence[Chunk], padding: int = 0) -> Tensor:
-        """Queues a step, and returns each chunk's last logits. With `padding`, an eager step has a graph's size."""
+    def run(self, chunks: Sequence[Chunk], padding: int = 0, others: Iterable[Future[Encoded]] = ()) -> Tensor:
+        """Queues a step, and returns each chunk's last logits.
+
+        Args:
+            padding: Gives an eager step a graph's size.
+            others: Work of other threads on the GPU. A capture waits for it, since a device-wide sync would break it.
+        """
         token_ids: list[int] = []
         for sequence, start, stop, is_first, *_ in chunks:
             if is_first:
@@ -70,7 +77,7 @@ class ModelRunner:
         if not has_graph:
             step.send(self.tokens.device)
             return self._forward(step)[: len(chunks)]
-        graph, inputs, logits = self._graph(step)
+        graph, inputs, logits = self._graph(step, others)
         step.send(self.tokens.device, into=inputs)
         graph.replay()
         return logits[: len(chunks)]
@@ -87,7 +94,7 @@ class ModelRunner:
             if not self._has_run:
                 step.send(self.tokens.device)
                 self._forward(step)
-            self._graph(self._metadata([], [], size))
+            self._graph(self._metadata([], [], size), ())
 
     def check(self) -> None:
         self._state.check()
@@ -122,9 +129,12 @@ class ModelRunner:
         captured = [size for size, _ in self._graphs if size >= count]
         return min(captured) if captured and self._wanted[best] < _PATIENCE else best
 
-    def _graph(self, step: StepMetadata) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+    def _graph(
+        self, step: StepMetadata, others: Iterable[Future[Encoded]]
+    ) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         """The graph, and its input and output. `torch.cuda.graph` would always sync, and empty torch's cache."""
         if (key := (step.num_paged, step.table_width)) not in self._graphs:
+            wait(others)
             # A capture needs new memory. During one, torch cannot free what it has cached, such as earlier graphs.
             if torch.cuda.mem_get_info(self.tokens.device)[0] < _CAPTURE_ROOM:
                 torch.cuda.empty_cache()

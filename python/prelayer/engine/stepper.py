@@ -110,7 +110,7 @@ class Stepper:
     def step(self, on_token: Callable[[Sequence, int | None], None]) -> None:
         chunks = in_step_order(self._scheduler.schedule())
         try:
-            logits = self._runner.run(chunks) if chunks else None
+            logits = self._runner.run(chunks, others=(future for future, _ in self._encoding)) if chunks else None
         except Exception as error:  # whatever a model raises here, the fault is no one request's
             raise RuntimeError(f"a step failed with {type(error).__name__}: {error}") from error
         finally:

@@ -1,6 +1,7 @@
 """Every name that we use and that transformers does not make public."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -48,3 +49,10 @@ def attending_with(name: str, part: nn.Module, *more_configs: Any) -> Iterator[N
         for config in {id(c): c for c in configs if isinstance(c, transformers.PretrainedConfig)}.values():
             stack.enter_context(replaced(config, "_attn_implementation_internal", name))
         yield
+
+
+def torch_form(function: Any) -> Any:
+    """Of a function that transformers may replace with a kernel. It may have made it a module's `forward`."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)

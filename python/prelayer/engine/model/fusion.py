@@ -78,6 +78,8 @@ def _fused(model: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
     for module in model.modules():
         if isinstance(module, nn.LayerNorm) and is_just(module, nn.LayerNorm) and module.bias is not None:
             yield module, functools.partial(_layer_norm, module)
+        elif type(module).__name__.endswith("VisionEmbeddings"):
+            yield module, functools.partial(_contiguous, module.forward)
         elif forward := faster_forward(module):
             yield module, forward
 
@@ -85,3 +87,8 @@ def _fused(model: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
 def _layer_norm(norm: nn.LayerNorm, input: Tensor) -> Tensor:
     out = kernels.norm(input, norm.weight, norm.bias, norm.eps)
     return nn.LayerNorm.forward(norm, input) if out is None else out
+
+
+def _contiguous(forward: Forward, *args: object, **kwargs: object) -> Tensor:
+    """SigLIP's patches come transposed. Each residual add would keep them so, and each norm would copy them."""
+    return out.contiguous() if isinstance(out := forward(*args, **kwargs), Tensor) else out

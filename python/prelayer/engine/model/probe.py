@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from prelayer._checks import raise_if_out_of_memory
 from prelayer._text import shortened
 from prelayer._torch import forward_hooks
-from prelayer.engine import attention
+from prelayer.engine import attention, delta_rule
 from prelayer.engine.attention import Layers
 from prelayer.engine.cache.specs import spec_of
 from prelayer.engine.model import masks, mixers
@@ -93,7 +93,7 @@ def examine(model: PreTrainedModel) -> Capabilities:
         model.config.to_json_string(use_diff=False),
     )
     if _KNOWN.get(model, (None,))[0] != stamp:
-        with refusing(model), torch.no_grad(), evaluating(model):
+        with refusing(model), torch.no_grad(), evaluating(model), delta_rule.on_torch(model):
             _KNOWN[model] = stamp, _examine(model)
     return _KNOWN[model][1]
 

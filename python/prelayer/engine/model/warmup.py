@@ -21,7 +21,7 @@ from prelayer.engine.sequence import Prompt, Sequence
 
 
 def own_logits(model: PreTrainedModel) -> Tensor:
-    with probe.evaluating(model):
+    with probe.evaluating(model), delta_rule.on_torch(model):
         logits: Tensor = model(input_ids=probe_ids(model), use_cache=False).logits[0]
     return logits
 

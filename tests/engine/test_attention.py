@@ -138,6 +138,9 @@ def test_flash_attention_behind_rows_that_are_not_its_own(window):
     out = kernels.flash(q, k, v, starts, (150, 400), scale=0.2, causal=True, window=window)
     assert_close(out[3:53], definition(q[3:53], k[:50], v[:50], 0.2, window))
     assert_close(out[53:], definition(q[53:], k[50:], v[50:], 0.2, window))
+    one = torch.tensor([202, 203], dtype=torch.int32, device="cuda"), starts[1][:2]
+    out = kernels.flash(q, k, v, one, (1, 50), scale=0.2, causal=True, window=window)
+    assert_close(out[202:], definition(q[202:], k[:50], v[:50], 0.2, window))
 
 
 @pytest.mark.gpu

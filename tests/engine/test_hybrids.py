@@ -8,10 +8,11 @@ import torch
 import transformers
 from prelayer.config import state_shapes
 from prelayer.engine import delta_rule
+from prelayer.engine.model import mixers
 from prelayer.engine.model.probe import examine
 from prelayer.integrations.continuous_batching import InputHook
 from prelayer.integrations.serving import Request, generate
-from support.generation import alone, surprise, tokens_of
+from support.generation import IS_INTERPRETED, alone, assert_passes_interpreted, surprise, tokens_of
 from support.hybrids import tiny_fields
 from support.vision_models import asking, vision_model, vision_request
 
@@ -102,3 +103,19 @@ def test_no_prefix_is_shared_without_its_state(step_sizes):
 def test_transformers_own_engine_is_not_given_a_hybrid():
     with pytest.raises(ValueError, match="meet outside attention"):
         InputHook(hybrid("lfm2"), max_batch_tokens=8)
+
+
+@pytest.mark.skipif(IS_INTERPRETED, reason="it would start itself")
+def test_the_kernels_under_the_interpreter():
+    assert_passes_interpreted(f"{__file__}::test_interpreted")
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="the test above runs it")
+def test_interpreted(monkeypatch):
+    model, requests = hybrid("qwen3_5_text"), [Request(list(range(1, 12))), Request([7, 3])]
+    expected = [alone(model, request, 3) for request in requests]
+    ragged, calls, run = mixers.ragged_forwards, [], delta_rule.run
+    monkeypatch.setattr(mixers, "ragged_forwards", lambda model, found, _: ragged(model, found, True))
+    monkeypatch.setattr(delta_rule, "run", lambda *arguments: (calls.append(1), run(*arguments))[1])
+    assert tokens_of(generate(model, requests, max_new_tokens=3, max_batch_tokens=7)) == expected
+    assert calls

@@ -21,8 +21,11 @@ def test_every_type_has_a_verdict():
 def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
     processor, verdict = processor_of(model_type), IMAGE_VERDICTS[model_type]
     model, questions = model_of(model_type, processor), questions_for(model_type, processor)
-    inputs = [inputs_for(model_type, processor, *question) for question in questions]
-    expected = [model.generate(**each, max_new_tokens=6, do_sample=False)[0, -6:].tolist() for each in inputs]
+
+    def answer_to(inputs):
+        return model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, -6:].tolist()
+
+    expected = [answer_to(inputs_for(model_type, processor, *question)) for question in questions]
     assert len(set(map(tuple, expected))) > 1
 
     mark, (text, image) = mark_of(model_type, processor), questions[0]
@@ -43,7 +46,7 @@ def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
         with LLM(model, processor, **options) as llm:
             *answers, with_control_token = llm.generate(requests)
 
-    assert [answer.error or answer.token_ids for answer in answers] == [*expected, expected[0]]
+    assert [answer.error or answer.token_ids for answer in answers] == expected
     assert with_control_token.error is None
     notes = [str(note.message) for note in caught if "through model.generate" in str(note.message)]
     assert [verdict in note for note in notes] == ([] if verdict == "served" else [True])

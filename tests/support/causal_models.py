@@ -18,7 +18,7 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     8: "head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim kv_channels global_head_dim hidden_size_per_layer_input "
-    "linear_key_head_dim linear_value_head_dim laurel_rank",
+    "linear_key_head_dim linear_value_head_dim laurel_rank mamba_chunk_size mamba_d_state ssm_state_size",
     16: "kv_lora_rank q_lora_rank",
     48: "intermediate_size n_inner ffn_dim decoder_ffn_dim encoder_ffn_dim moe_intermediate_size ffn_hidden_size dff "
     "shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size d_ff "

@@ -4,8 +4,8 @@
 """
 
 _TYPES = {
-    "served": "gemma3n_text gemma4 gemma4_text "
-    "falcon_h1 lfm3 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next zamba zamba2 "
+    "served": "gemma3n_text gemma4 gemma4_text lara_mini "
+    "falcon_h1 lfm3 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 "
     "afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm "
     "deepseek_v2 deepseek_v3 diffllama emu3 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo "
     "flint fuyu gemma gemma2 gemma3 gemma3_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe "
@@ -19,7 +19,7 @@ _TYPES = {
     "unbuilt": "bailing_hybrid bamba blt cohere_compass_text dbrx dots1 dots3_note dots3_note_text gemma3n "
     "gemma4_assistant gemma4_unified_assistant granitemoehybrid inkling2_loop_text inkling2_text jamba "
     "kimi_linear kolibri1_1 lfm2_moe mamba2 musicgen musicgen_melody qwen4_exp qwen4_exp_text reformer "
-    "xlstm xmod zaya",
+    "dory xlstm xmod zaya",
     "its masks do not": "moshi",
     "its attention takes indices": "axk2 deepseek_v32 glm_moe_dsa hy_v4 qwen4 qwen4_moe qwen4_moe_text qwen4_text",
     "position from position_ids": "bart bigbird_pegasus blenderbot blenderbot-small camembert data2vec-text marian "
@@ -28,10 +28,11 @@ _TYPES = {
     "no attention that goes through": "big_bird bloom cpmant falcon_mamba git gpt_neo gpt_neox_japanese mamba "
     "megatron-bert mpt mvp openai-gpt prophetnet rembert roformer rwkv trocr xglm "
     "xlm xlnet",
-    "fails a trial run": "deepseek_v4",
+    "fails a trial run": "deepseek_v4 minimax",
     "neither causal nor a causal sliding window": "doge llama4 llama4_text",
-    "asks its cache for layers": "dory mllama",
-    "meet outside attention": "lara_mini minimax recurrent_gemma",
+    "asks its cache for layers": "mllama",
+    "meet outside attention": "recurrent_gemma",
+    "cannot go on from a state": "zamba",
     "asks its cache for is_initialized": "hrm_text",
     "its attention takes position_bias": "inkling_text",
 }

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from prelayer.engine.recurrent import StepStates
+from prelayer.engine.untuned import untuned
 from prelayer.patching import clones, internals
 
 _CONV, _RULE, _STEP_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
@@ -40,6 +41,7 @@ def on_torch(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@untuned()
 def run(mixer: nn.Module, states: StepStates, hidden: Tensor) -> Tensor:
     token = _CALL.set((states, vars(mixer)["layer_idx"]))
     try:
@@ -48,6 +50,7 @@ def run(mixer: nn.Module, states: StepStates, hidden: Tensor) -> Tensor:
         _CALL.reset(token)
 
 
+@untuned()
 def gated_norm(weight: Tensor, eps: float, x: Tensor, gate: Tensor) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 

@@ -3,6 +3,7 @@
 Sequences share a batch only if their media have like shapes, and a probe has shown that the batch changes no logit.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
@@ -149,7 +150,9 @@ class Fallback:
                     )
                 columns.setdefault(name, []).append(value)
         joined = {name: values[0] if len(values) == 1 else torch.cat(values) for name, values in columns.items()}
-        return {name: self._placed(value) for name, value in joined.items()}
+        # Some processors give token types that their model does not take.
+        unwanted = set(TOKEN_TYPES) - inspect.signature(self._model.forward).parameters.keys()
+        return {name: self._placed(value) for name, value in joined.items() if name not in unwanted}
 
     def _placed(self, value: object) -> object:
         if not isinstance(value, Tensor):

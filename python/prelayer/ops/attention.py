@@ -38,7 +38,9 @@ def flash(
 ) -> Tensor:
     """Each pair is of the queries and of the keys. A sequence's queries are its last tokens."""
     sides = {"window_size_left": window - 1, "window_size_right": 0 if causal else max_seqlens[1]} if window else {}
-    out: Tensor = flash_attention(q, k, v, *cu_seqlens, *max_seqlens, 0.0, causal, False, scale=scale, **sides)[0]
+    # Told that no sequence has two queries, torch takes q to have just one row for each.
+    longest = max(max_seqlens[0], 2), max_seqlens[1]
+    out: Tensor = flash_attention(q, k, v, *cu_seqlens, *longest, 0.0, causal, False, scale=scale, **sides)[0]
     return out
 
 

@@ -26,6 +26,7 @@ class Vocabulary:
         self.special = frozenset({*added, *tokenizer.all_special_ids})
         self.ends_and_pads = self.special & ends_and_pads
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self._anchor_text = self.decode([], self._anchor)
         self._spelled = functools.cache(self._spell)
 
     def decode(self, context: list[int], token_ids: list[int]) -> str:
@@ -42,7 +43,10 @@ class Vocabulary:
 
     def _spell(self, token: int) -> tuple[str, bytes]:
         """A token may hold only a part of a character."""
-        text = self.decode(self._anchor, [token])
+        if self.backend is None:
+            text = self.decode(self._anchor, [token])
+        else:  # many times faster
+            text = self.backend.decode([*self._anchor, token], False).removeprefix(self._anchor_text)
         if "\ufffd" in text:
             name = self._tokenizer.convert_ids_to_tokens(token)
             if re.fullmatch("<0x..>", name):

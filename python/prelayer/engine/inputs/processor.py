@@ -66,6 +66,8 @@ class MediaProcessor:
                 f"the model's processor cannot read the request{given}: {shortened(error) or repr(error)}"
             ) from error
         token_ids = inputs.pop("input_ids")[0].tolist() if "input_ids" in inputs else []  # TrOCR reads only pixels
+        if self._reader.needs_token_types and "mm_token_type_ids" not in inputs:  # Cosmos 3's processor leaves them out
+            inputs["mm_token_type_ids"] = self._processor.create_mm_token_type_ids([token_ids])
         return token_ids, self._reader.read(token_ids, inputs)
 
     def _read(self, folder: Path, part: Part) -> list[object]:

@@ -20,7 +20,7 @@ peers: $(INSTALLED)
 
 test: $(INSTALLED)
 	sh scripts/test_with_torchvision.sh $(BIN)/python
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-vllm: $(INSTALLED)
 	sh scripts/test_vllm.sh $(BIN)/python

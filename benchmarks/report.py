@@ -23,6 +23,8 @@ _HEADLINE = {
 _JOBS = {
     "images": "Qwen3-VL-4B, 128 pictures, 128 new tokens each",
     "images, answers of 16 to 512": "The same, 16 to 512 new tokens",
+    "images, Qwen3.5": "Qwen3.5-4B, 128 pictures, 128 new tokens each",
+    "images, Gemma 3": "Gemma 3 4B, the same",
     "text": "Qwen2.5-3B, 256 prompts, 64 new tokens each",
 }
 _PATCHED = {
@@ -62,6 +64,11 @@ def _markdown(header: list[str], num_labels: int, rows: Iterable[list[str]]) -> 
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
 
 
+def _medians(header: list[str], names: list[str], races: dict[str, dict[str, dict[str, str]]]) -> str:
+    rows = [[label, *(_number(float(r[n]["median"])) if n in r else "" for n in names)] for label, r in races.items()]
+    return _markdown(header, 1, rows)
+
+
 def table(name: str) -> str:
     if name == "headline":
         names = ["prelayer", "floor", "vLLM", "SGLang", "torch.compile"]
@@ -69,15 +76,11 @@ def table(name: str) -> str:
         return _markdown(["Microseconds", *names], 1, rows)
     if name == "jobs":
         names, races = ["prelayer", "model.generate", "floor"], read("generate-cuda")
-        rows = [[label, *(_number(float(races[w, "warm"][n]["median"])) for n in names)] for w, label in _JOBS.items()]
-        return _markdown(["Seconds", *names], 1, rows)
+        return _medians(["Seconds", *names], names, {label: races[work, "warm"] for work, label in _JOBS.items()})
     if name == "patched":
         names, races = ["prelayer", "transformers", "transformers, flash"], read("towers-cuda") | read("models-cuda")
         times = {label: races[work, "eager"] for work, label in _PATCHED.items()}
-        rows = [
-            [label, *(_number(float(t[n]["median"])) if n in t else "" for n in names)] for label, t in times.items()
-        ]
-        return _markdown(["Milliseconds", "patched", "as shipped", "on flash attention"], 1, rows)
+        return _medians(["Milliseconds", "patched", "as shipped", "on flash attention"], names, times)
     races = read(name)
     names = list(dict.fromkeys(contender for race in races.values() for contender in race))
     rows = []

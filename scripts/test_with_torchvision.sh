@@ -14,4 +14,4 @@ if ! "$python" -c "import torchvision" 2>/dev/null; then
   fi
   export PYTHONPATH="$copy${PYTHONPATH:+:$PYTHONPATH}"
 fi
-"$python" -m pytest -m torchvision tests/cli tests/engine tests/patching/test_sweep.py
+OMP_WAIT_POLICY=passive "$python" -m pytest --numprocesses 2 -m torchvision tests/cli tests/engine tests/patching/test_sweep.py

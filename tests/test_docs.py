@@ -53,6 +53,7 @@ def test_links_lead_somewhere(page):
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
     assert set(prelayer.__all__) - listed == {"__version__"}
+    assert set(importlib.import_module("prelayer.engine").__all__) <= listed
     for module in "transformers", "serving", "continuous_batching", "vllm":
         assert set(importlib.import_module(f"prelayer.integrations.{module}").__all__) <= listed
 

@@ -140,15 +140,13 @@ def test_tensors_that_the_kernels_would_misread_are_left(launches):
         assert fused.norm(x, x[0], x[1], 0.1) is None
 
 
-def kernels_of(model):
-    """SmolVLM's tower keeps its patches transposed in memory, so its LayerNorms are left to torch."""
-    return {"RMSNorm", "act_and_mul"} | (set() if model.config.model_type == "smolvlm" else {"LayerNorm"})
+KERNELS = {"RMSNorm", "LayerNorm", "act_and_mul"}
 
 
 def check_job(model, launches):
     requests = [vision_request(model, 2, (1, 2, 2), 3), vision_request(model, 4)]
     answers = tokens_of(generate(model, requests, max_new_tokens=4))
-    assert launches == kernels_of(model)
+    assert launches == KERNELS
     assert not any("forward" in vars(module) for module in model.modules())
     assert answers == [alone(model, request, 4) for request in requests]
 
@@ -171,7 +169,7 @@ def test_in_16_bits_the_tuned_model_is_as_close_to_float32_as_its_own(model_type
     exact, theirs = copy.deepcopy(model).float()(**inputs).logits, model(**inputs).logits
     with tuned(model):
         ours = model(**inputs).logits
-    assert launches == kernels_of(model) | {"cuda_linear_gelu"}
+    assert launches == KERNELS | {"cuda_linear_gelu"}
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 

@@ -3,10 +3,11 @@
 import warnings
 
 import pytest
+import torch
 from prelayer.engine import LLM
 from support.processed_models import inputs_for, mark_of, model_of, processor_of, questions_for
 from support.processed_recipes import recipe_of
-from support.verdicts import IMAGE_VERDICTS
+from support.verdicts import IMAGE_VERDICTS, PAGE, page_with_table
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else 'MARK' }}{% endfor %}"
@@ -14,6 +15,7 @@ TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 't
 
 def test_every_type_has_a_verdict():
     assert MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() == IMAGE_VERDICTS.keys()
+    assert PAGE.read_text() == page_with_table()
 
 
 @pytest.mark.torchvision
@@ -34,16 +36,18 @@ def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
     typed = [*parts, {"type": "text", "text": " <end>"}]
     requests = [{"prompt": text, "images": [image]} for text, image in questions]
     requests += [{"messages": [{"role": "user", "content": content}]} for content in (parts, typed)]
-    defaults = {"mm_processor_kwargs": recipe_of(model_type).call}
-    options = {
-        "chat_template": TEMPLATE.replace("MARK", mark),
-        "defaults": defaults,
-        "max_new_tokens": 6,
-        "ignore_eos": True,
-    }
+    template = TEMPLATE.replace("MARK", mark)
+    if model_type == "got_ocr2":  # its processor writes the prompt, and cannot take a template's
+        template, chat = None, inputs_for(model_type, processor, f"{mark}\n{before}\n{after}", image)
+    else:
+        more = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "chat_template": template}
+        chat = processor.apply_chat_template(requests[-2]["messages"], **more, **recipe_of(model_type).call)
+    expected.append(
+        answer_to({name: t.float() if t.is_floating_point() else t for name, t in chat.items() if torch.is_tensor(t)})
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with LLM(model, processor, **options) as llm:
+        with LLM(model, processor, chat_template=template, max_new_tokens=6, ignore_eos=True) as llm:
             *answers, with_control_token = llm.generate(requests)
 
     assert [answer.error or answer.token_ids for answer in answers] == expected

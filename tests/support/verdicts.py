@@ -3,6 +3,9 @@
 "unbuilt" types cannot be made tiny by shrinking their default config.
 """
 
+import re
+from pathlib import Path
+
 _TYPES = {
     "served": "gemma3n_text gemma4 gemma4_text lara_mini "
     "falcon_h1 lfm3 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 "
@@ -22,14 +25,14 @@ _TYPES = {
     "dory xlstm xmod zaya",
     "its masks do not": "moshi",
     "its attention takes indices": "axk2 deepseek_v32 glm_moe_dsa hy_v4 qwen4 qwen4_moe qwen4_moe_text qwen4_text",
-    "position from position_ids": "bart bigbird_pegasus blenderbot blenderbot-small camembert data2vec-text marian "
+    "position from position_ids": "bart blenderbot blenderbot-small camembert data2vec-text marian "
     "mbart pegasus plbart roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl",
     "asks its cache for get_seq_length": "bert bert-generation biogpt ctrl electra ernie falcon opt roc_bert whisper",
     "no attention that goes through": "big_bird bloom cpmant falcon_mamba git gpt_neo gpt_neox_japanese mamba "
     "megatron-bert mpt mvp openai-gpt prophetnet rembert roformer rwkv trocr xglm "
     "xlm xlnet",
     "fails a trial run": "deepseek_v4 minimax",
-    "neither causal nor a causal sliding window": "doge llama4 llama4_text",
+    "neither causal nor a causal sliding window": "bigbird_pegasus doge llama4 llama4_text",
     "asks its cache for layers": "mllama",
     "meet outside attention": "recurrent_gemma",
     "cannot go on from a state": "zamba",
@@ -63,3 +66,18 @@ _IMAGE_TYPES = {
     "and not pixel_values": "video_llava",
 }
 IMAGE_VERDICTS = {name: verdict for verdict, names in _IMAGE_TYPES.items() for name in names.split()}
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+
+
+def page_with_table():
+    routes = {"The engine": [], "`model.generate`": [], "Not tested: it cannot be built tiny": []}
+    for name, verdict in sorted(IMAGE_VERDICTS.items()):
+        list(routes.values())[{"served": 0, "unbuilt": 2}.get(verdict, 1)].append(f"`{name}`")
+    rows = "".join(f"| {route} | {len(names)} | {', '.join(names)} |\n" for route, names in routes.items())
+    table = f"| Route | Count | `model_type` |\n|---|--:|---|\n{rows}"
+    return re.sub(r"(?s)(?<=<!-- table: models -->\n).*?(?=<!-- end -->)", table, PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_with_table())

@@ -1,6 +1,7 @@
 """Opens a job's source and output, and has an `LLM` answer it."""
 
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -30,9 +31,12 @@ class Places(NamedTuple):
     as_json: bool
 
 
-def run_job(settings: Settings, task_ids: Mapping[str, int], places: Places) -> int:
-    """Returns the exit status."""
-    settings = dataclasses.replace(settings, device=str(device_of(settings.device)))
+def run_job(settings: Settings, task_ids: Mapping[str, int], places: Places, workers: int | None = None) -> int:
+    """Returns the exit status. With `workers`, the engines run on Ray."""
+    if workers is None:
+        settings = dataclasses.replace(settings, device=str(device_of(settings.device)))
+    elif importlib.util.find_spec("ray") is None:
+        raise ImportError(f"--workers {workers} needs Ray: install prelayer with its [ray] extra")
     try:
         RequestParser(settings.defaults, settings.prompt_adapters)
     except ValueError as error:
@@ -47,7 +51,9 @@ def run_job(settings: Settings, task_ids: Mapping[str, int], places: Places) -> 
         try:
             with stack, _finishing(output):
                 job.write_errors()
-                if job.progress.num_left:
+                if job.progress.num_left and workers:
+                    _answer_on_ray(job, settings, source, isinstance(output, AnswerFile), workers)
+                elif job.progress.num_left:
                     _answer(job, settings, source, isinstance(output, AnswerFile))
         except KeyboardInterrupt:
             _report_stop(job, output)
@@ -72,6 +78,28 @@ def _answer(job: Job, settings: Settings, source: Source, has_keys: bool) -> Non
         with job.progress.serving(), closing(llm.stream(job.requests(), on_tokens=job.progress.add_tokens)) as answers:
             for answer in answers:
                 job.record(answer)
+
+
+def _answer_on_ray(job: Job, settings: Settings, source: Source, has_keys: bool, workers: int) -> None:
+    from prelayer.batch.distributed.session import connected
+
+    identity = job.model.digest if has_keys else None
+    with connected():
+        from prelayer.batch.distributed.driver import Driver
+        from prelayer.batch.distributed.placement import place
+        from prelayer.batch.distributed.worker import Recipe
+
+        placement = place("--workers", workers, settings.device)
+        note(f"Loading {settings.model} on {placement.device}, in {workers} worker{'s' * (workers > 1)}")
+        recipe = Recipe.of(placement, **vars(settings), base_dir=source.folder)
+        with Driver(placement, recipe, job.progress.num_left) as driver:
+            driver.wait_until_loaded()
+            if identity:
+                job.model.check_unchanged()
+            with job.progress.serving():
+                for answer in driver.stream(job.requests()):
+                    job.progress.add_tokens(sum(len(choice.token_ids) for choice in answer.choices))
+                    job.record(answer)
 
 
 def _source(places: Places) -> Source:

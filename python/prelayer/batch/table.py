@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -60,7 +60,7 @@ class Table(Source):
             self._fields = self._fields_among(schema.names)
             stack.pop_all()
         self._others = [name for name in schema.names if name not in self._fields]
-        self.passed = pa.schema(schema.field(name).with_name(_free(name, schema.names)) for name in self._others)
+        self.passed = pa.schema(schema.field(name).with_name(free_name(name, schema.names)) for name in self._others)
         if self._others:
             note(f"These columns of {self.name} pass through: {', '.join(self.passed.names)}")
 
@@ -80,7 +80,7 @@ class Table(Source):
             for index, row in enumerate(rows):
                 number, columns = number + 1, {name: values[index] for name, values in others.items()}
                 try:
-                    yield Entry(number, self._request(row), None, columns)
+                    yield Entry(number, request_of(row, self._prompt), None, columns)
                 except ValueError as error:
                     yield Entry(number, row, str(error), columns)
 
@@ -117,25 +117,27 @@ class Table(Source):
             )
         return [name for name in names if name in known]
 
-    def _request(self, row: dict[str, object]) -> dict[str, object]:
-        fields = {name: _field(name, value) for name, value in row.items() if value is not None}
-        if not row.keys() & _IMAGES:
-            return fields
-        given = [fields.pop(name) for name in _IMAGES if name in fields]
-        images = [image for value in given for image in (value if isinstance(value, list) else [value])]
-        if self._prompt is not None and not images:
-            raise ValueError("it has no image")
-        if (prompt := fields.pop("prompt", self._prompt)) is None:
-            return fields | {"images": images}
-        if "messages" in fields:
-            raise ValueError("give prompt or messages, not both")
-        return fields | {"messages": question(images, prompt)}
+
+def request_of(row: dict[str, object], asked: str | None) -> dict[str, object]:
+    """`row` has only columns that are fields or images. `asked` is the question for all rows. Raises ValueError."""
+    fields = {name: _field(name, value) for name, value in row.items() if value is not None}
+    if not row.keys() & _IMAGES:
+        return fields
+    given = [fields.pop(name) for name in _IMAGES if name in fields]
+    images = [image for value in given for image in (value if isinstance(value, list) else [value])]
+    if asked is not None and not images:
+        raise ValueError("it has no image")
+    if (prompt := fields.pop("prompt", asked)) is None:
+        return fields | {"images": images}
+    if "messages" in fields:
+        raise ValueError("give prompt or messages, not both")
+    return fields | {"messages": question(images, prompt)}
 
 
-def _free(name: str, names: list[str]) -> str:
+def free_name(name: str, names: list[str], taken: Container[str] = RECORD_FIELDS) -> str:
     """A name that an answer's own fields do not have."""
     new = name
-    while new in RECORD_FIELDS or (new != name and new in names):
+    while new in taken or (new != name and new in names):
         new = f"input_{new}"
     return new
 

@@ -30,15 +30,13 @@ _SAMPLE = {
     "token_ids": pa.list_(pa.int32()),
     "logprobs": pa.list_(pa.struct(_TOP | {"top_logprobs": pa.list_(pa.struct(_TOP))})),
 }
-_OWN = {
-    "line": pa.int64(),
-    "id": pa.string(),
+ANSWER_COLUMNS = {
     **_SAMPLE,
     "choices": pa.list_(pa.struct(_SAMPLE)),
     "prompt_tokens": pa.int64(),
     "error": pa.string(),
-    "key": pa.string(),
 }
+_OWN = {"line": pa.int64(), "id": pa.string(), **ANSWER_COLUMNS, "key": pa.string()}
 
 
 class AnswerTable(AnswerFile):

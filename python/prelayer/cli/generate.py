@@ -77,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="on the device at once; requests for others wait (default: %(default)s)",
     )
+    add("--workers", type=positive, metavar="N", help="run N engines on Ray, a GPU each where there are GPUs")
     add("--compile", action="store_true", help="use torch.compile, which pays only in long jobs")
     add("--no-compile", action="store_false", dest="compile", help="the default")
     parser.set_defaults(refuse=parser.error)
@@ -88,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
         args.refuse(f"--images {args.images} needs --prompt TEXT")
     if args.prompt is not None and not (args.images or is_table(source)):
         args.refuse(f"--prompt {show(args.prompt)} goes with --images DIR or --requests X.parquet")
+    if args.workers and args.device not in (None, "cpu", "cuda"):
+        args.refuse(f"--device must be cpu or cuda with --workers, since Ray picks the GPUs, got {show(args.device)}")
     if args.requests and args.requests.is_dir():
         raise ValueError(f"--requests {args.requests} is a folder; for one of images, give --images DIR --prompt TEXT")
     with _sigterm_as_interrupt():
@@ -100,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
             flags |= {"prompt_adapters": _paths(args.prompt_adapters), "chat_template": _template(args.chat_template)}
             task_ids = {each.name: each.task_id for each in args.prompt_adapters if each.task_id is not None}
             places = Places(source, args.images is not None, args.prompt, args.output, args.json)
-            return run_job(Settings(**flags), task_ids, places)
+            return run_job(Settings(**flags), task_ids, places, args.workers)
         except _TerminatedError:
             return 128 + signal.SIGTERM
 

@@ -93,7 +93,7 @@ def _answer_on_ray(job: Job, settings: Settings, source: Source, has_keys: bool,
         note(f"Loading {settings.model} on {placement.device}, in {workers} worker{'s' * (workers > 1)}")
         recipe = Recipe.of(placement, **vars(settings), base_dir=source.folder)
         with Driver(placement, recipe, job.progress.num_left) as driver:
-            driver.wait_until_loaded()
+            driver.load()
             if identity:
                 job.model.check_unchanged()
             with job.progress.serving():

@@ -17,7 +17,6 @@ class News(NamedTuple):
     notes: list[str]
     failure: str | None
     num_unclaimed: int  # batches
-    num_loaded: int  # workers
 
 
 class Board(Ledger):
@@ -28,14 +27,13 @@ class Board(Ledger):
         self._answers: Pickles = {}
         self._notes: list[str] = []
         self._failure: str | None = None
-        self._loaded: set[str] = set()
         # Tickets that are used up: all below the first, and those in the second.
         self._num_spent = 0
         self._spent: set[int] = set()
 
     def exchange(self, batches: list[Pickles]) -> News:
         self._unclaimed += batches
-        news = News(self._answers, self._notes, self._failure, len(self._unclaimed), len(self._loaded))
+        news = News(self._answers, self._notes, self._failure, len(self._unclaimed))
         self._answers, self._notes = {}, []
         return news
 
@@ -58,10 +56,6 @@ class Board(Ledger):
             while self._num_spent in self._spent:
                 self._spent.remove(self._num_spent)
                 self._num_spent += 1
-
-    def loaded(self, worker: str) -> None:
-        super().loaded(worker)
-        self._loaded.add(worker)
 
     def note(self, text: str) -> None:
         self._notes.append(text)

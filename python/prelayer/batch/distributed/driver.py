@@ -40,18 +40,23 @@ class Driver(AbstractContextManager["Driver"]):
         context.enable_progress_bars = context.print_on_execution_start = False
         context.wait_for_min_actors_s = _FOR_EVER  # or the first to load would take all of a short job
         context.execution_no_progress_timeout_s = -1  # as while a pager holds up stdout
-        self._thread = threading.Thread(target=self._execute, name="prelayer-ray", daemon=True)
+        # A Dataset's public iterators cannot be stopped while they wait, and Ray must not be shut down under them.
+        self._executor = self._dataset._create_executor()
+        self._thread: threading.Thread | None = None
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(force=True)
+        if self._thread:
+            self._thread.join(2)
+
+    def load(self) -> None:
+        """Returns when every worker has its model."""
+        try:
+            used_tickets = self._dataset._build_bundle_iterator(self._executor)
+        except ray.exceptions.RayError as error:
+            raise RuntimeError(self._exchange([]).failure or f"a worker cannot start: {error}") from error
+        self._thread = threading.Thread(target=self._drain, args=(used_tickets,), name="prelayer-ray", daemon=True)
         self._thread.start()
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        """Ray must not be shut down under a thread that still calls it."""
-        if kind is not None:
-            ray.kill(self._board)
-        self._thread.join(2)
-
-    def wait_until_loaded(self) -> None:
-        while self._exchange([]).num_loaded < self._placement.num_workers:
-            time.sleep(5 * POLL_SECONDS)
 
     def stream(self, requests: Iterator[Request]) -> Iterator[Answer]:
         """As they finish, each once."""
@@ -90,9 +95,9 @@ class Driver(AbstractContextManager["Driver"]):
             if (room := self._placement.room) < (wanted := self._placement.num_workers):
                 yield f"The cluster has room for {room} of {wanted} workers. The job cannot end until it has grown."
 
-    def _execute(self) -> None:
+    def _drain(self, used_tickets: Iterator[object]) -> None:
         try:
-            for _ in self._dataset.iter_internal_ref_bundles():
+            for _ in used_tickets:
                 pass
         except Exception as error:
             self._failure = error

@@ -1,5 +1,6 @@
 """The command's connection to Ray: the cluster of RAY_ADDRESS, or else a private one that ends with the job."""
 
+import functools
 import logging
 import os
 import secrets
@@ -27,14 +28,16 @@ def connected() -> Iterator[None]:
         raise ValueError(f"RAY_ADDRESS must be auto or HOST:PORT, on a node of the cluster, got {address!r}")
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))
+        os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call from one of its threads would start another Ray
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # it logs an error for every pool of Ray Data's
         if address == "local":
             os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+            os.environ.setdefault("RAY_worker_niceness", "0")  # the engines would yield to every other program
         import ray
         import ray.data
 
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # the job reports its own progress and errors
-        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", _to_stderr))
+        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", functools.partial(_to_stderr, set())))
         options = _private_options(stack) if address == "local" else {}
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
@@ -56,10 +59,12 @@ def _private_options(stack: ExitStack) -> dict[str, Any]:
     return {"include_dashboard": False, "num_cpus": get_num_cpus() + 1, "_temp_dir": folder}
 
 
-def _to_stderr(message: Mapping[str, Any], ignore_prefix: bool) -> None:
-    """Ray would print its warnings among the answers."""
+def _to_stderr(seen: set[str], message: Mapping[str, Any], ignore_prefix: bool) -> None:
+    """Ray would print its warnings among the answers, and some once for each batch."""
     for line in message["lines"]:
-        note(f"Ray: {shortened(line)}")
+        if line not in seen:
+            seen.add(line)
+            note(f"Ray: {shortened(line)}")
 
 
 @contextmanager

@@ -69,7 +69,9 @@ def measure(count: int, workers: int) -> str:
                 raise RuntimeError("the job failed")
     wall, cpu = (last - first for first, last in zip(*clocks, strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return f"{count} requests: {count / wall:.0f}/s, {1000 * cpu / count:.2f} ms of the driver's CPU each, {peak:.0f} MiB"
+    return (
+        f"{count} requests: {count / wall:.0f}/s, {1000 * cpu / count:.2f} ms of the driver's CPU each, {peak:.0f} MiB"
+    )
 
 
 def main() -> None:

@@ -58,7 +58,9 @@ def killed_worker(job, namespace, tmp_path_factory):
 
 def test_two_workers_give_one_workers_answers_though_one_is_killed(job, killed_worker):
     folder, status, out, err, _ = killed_worker
-    expected = [{name: record[name] for name in record if name != "key"} for record in records(job[1] / "answers.jsonl")]
+    expected = [
+        {name: record[name] for name in record if name != "key"} for record in records(job[1] / "answers.jsonl")
+    ]
     assert [*map(json.loads, out.splitlines())] == expected, err
     assert (status, (folder / "deaths").read_text()) == (1, ".")
     assert err.splitlines()[-1].split(" in ")[0] == (job[1] / "stderr").read_text().splitlines()[-1].split(" in ")[0]
@@ -73,12 +75,24 @@ def test_the_ray_that_it_starts_is_private_and_ends(killed_worker):
     assert killed_worker[-1] == []
 
 
-def test_a_killed_job_goes_on_with_another_number_of_workers(job, namespace, tmp_path):
-    flags = [*job[0], "--output", str(output := tmp_path / "answers.jsonl")]
-    status, _, err = namespace.run("signalling_the_driver", tmp_path, "SIGKILL", 30, *flags, "--workers", 2)
-    assert (status, len(records(output)), namespace.survivors()) == (-signal.SIGKILL, 31, []), err  # one failed its check
+@pytest.fixture(scope="module")
+def apart():
+    """For the Ray of a killed driver, whose agents take a minute to end."""
+    with Namespace() as namespace:
+        yield namespace
 
-    # All but the request that has no end, and so all others of its batch.
+
+@pytest.fixture(scope="module")
+def killed_driver(job, apart, tmp_path_factory):
+    flags = [*job[0], "--output", str(output := tmp_path_factory.mktemp("resumed") / "answers.jsonl")]
+    status, _, err = apart.run("signalling_the_driver", output.parent, "SIGKILL", 30, *flags, "--workers", 2)
+    assert (status, len(records(output))) == (-signal.SIGKILL, 31), err  # one failed its check
+    return flags, output
+
+
+def test_a_killed_job_goes_on_with_another_number_of_workers(job, killed_driver, namespace, tmp_path):
+    flags, output = killed_driver
+    # Only the request that has no end is left out, and not the others of its batch.
     left = COUNT - 2 - sum("error" not in record for record in records(output))
     status, _, err = namespace.run("signalling_the_driver", tmp_path, "SIGTERM", left, *flags, "--workers", 1)
     assert (status, len(records(output)), namespace.survivors()) == (143, COUNT - 1, []), err
@@ -118,6 +132,10 @@ def test_a_job_that_cannot_run_stops_with_the_cause(two_nodes, name, message):
     status, err = outcomes[name]
     assert (status, f"prelayer: error: {message.format(folder=folder)}" in err) == (1, True), err
     assert "Traceback" not in err
+
+
+def test_ray_ends_after_a_killed_driver(killed_driver, apart):
+    assert apart.survivors() == []
 
 
 def test_ray_picks_the_gpus(capsys):

@@ -1,5 +1,6 @@
 """The parts of a job on Ray that work without a cluster."""
 
+import itertools
 import threading
 from unittest import mock
 
@@ -18,13 +19,21 @@ from prelayer.batch.distributed.ledger import Ledger
 def test_a_later_batch_joins_a_running_one(tiny_llava):
     """The first request goes on until the engine has given the second a token."""
     has_begun, has_joined = threading.Event(), threading.Event()
-    first = Request(prompt="w1", max_tokens=2000, ignore_eos=True, stop=lambda _: has_begun.set() or has_joined.is_set())
+
+    def until_joined(_):
+        has_begun.set()
+        return has_joined.wait(0.01)
+
+    first = Request(prompt="w1", max_tokens=2000, ignore_eos=True, stop=until_joined)
     second = Request(prompt="w2", max_tokens=3, stop=lambda _: has_joined.set() or False)
-    stream, answers = SharedStream(LLM(tiny_llava, device="cpu")), []
-    (thread := threading.Thread(target=answers.extend, args=[stream.answer({"first": first})])).start()
-    has_begun.wait()
-    assert len(next(stream.answer({"second": second}))["second"].token_ids) == 3
-    thread.join()
+    answers, others = [], set(threading.enumerate())
+    with LLM(tiny_llava, device="cpu") as llm:
+        shared = SharedStream(mock.Mock(stream=lambda requests: llm.stream(itertools.islice(requests, 2))))
+        threading.Thread(target=answers.extend, args=[shared.answer({"first": first})]).start()
+        has_begun.wait()
+        assert len(next(shared.answer({"second": second}))["second"].token_ids) == 3
+        for thread in set(threading.enumerate()) - others:
+            thread.join()
     assert answers[0]["first"].finish_reason == "stop"
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -27,6 +28,7 @@ class Namespace(contextlib.AbstractContextManager):
         for making, self._entering in ("-n", ["-n"]), ("-rn", ["-U", "-n", "--preserve-credentials"]):
             self._holder = subprocess.Popen(["unshare", making, sys.executable, "-c", _HOLD], text=True, **pipes)
             if self._holder.stdout.readline():
+                self._temp = tempfile.mkdtemp(dir="/tmp")  # short enough for Ray's sockets
                 return
             reason = self._holder.communicate()[1]
         pytest.skip(f"no network namespace can be made: {reason}")
@@ -36,13 +38,14 @@ class Namespace(contextlib.AbstractContextManager):
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._holder.communicate()
+        shutil.rmtree(self._temp, ignore_errors=True)
 
     def run(self, function, folder, *args):
         """Calls a function of `support.ray_jobs` in a new process, in `folder`. Gives its status, stdout and stderr."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         paths = [*filter(None, [env.get("PYTHONPATH")]), str(ROOT / "tests")]
         env |= {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        env["RAY_worker_niceness"] = "0"
+        env |= {"RAY_worker_niceness": "0", "TMPDIR": self._temp}
         code = f"import sys, support.ray_jobs as jobs; sys.exit(jobs.{function}(*sys.argv[1:]))"
         command = ["nsenter", "-t", str(self._holder.pid), *self._entering, sys.executable, "-c", code, *map(str, args)]
         with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:

@@ -104,8 +104,8 @@ def signalling_the_driver(name, count, *flags):
 def _cluster(num_cpus):
     from prelayer.batch.distributed.session import PRIVATE
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, mock.patch.dict(os.environ, PRIVATE):
-        os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    with mock.patch.dict(os.environ, PRIVATE):
+        os.environ.update(RAY_TMPDIR=tempfile.gettempdir(), RAY_AUTH_TOKEN=secrets.token_hex(32))
         import ray
         from ray.cluster_utils import Cluster
 
@@ -128,18 +128,19 @@ def on_two_nodes(*flags):
         with contextlib.redirect_stderr(io.StringIO()) as err:
             outcomes[name] = _command([*flags, *more], **hooks), err.getvalue()
 
-    def replace_node():
+    def remove_node():
         while not flag.exists():
             time.sleep(0.05)
         cluster.remove_node(doomed, allow_graceful=False)
-        cluster.add_node(num_cpus=2, wait=False)
 
     with _cluster(num_cpus=1) as cluster:
-        doomed = cluster.add_node(num_cpus=2)  # so that at least one of two workers is there
+        doomed = cluster.add_node(
+            num_cpus=2
+        )  # so that at least one of two workers is there, and cannot restart at once
         run("too many", "--workers", "3")
         run("no gpu", "--workers", "1", "--device", "cuda")
         run("unseen", "--workers", "1", "--model", os.path.abspath("absent"))
-        threading.Thread(target=replace_node, daemon=True).start()
+        threading.Thread(target=remove_node, daemon=True).start()
         hang = functools.partial(_hang_on, doomed.node_id, flag)
         run("removed", "--workers", "2", "--output", "answers.jsonl", change=lambda it: setattr(it, "stop", hang))
     print(json.dumps(outcomes))

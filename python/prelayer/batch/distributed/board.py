@@ -17,6 +17,7 @@ class News(NamedTuple):
     notes: list[str]
     failure: str | None
     num_unclaimed: int  # batches
+    has_begun: bool  # whether a worker has asked for one
 
 
 class Board(Ledger):
@@ -27,18 +28,20 @@ class Board(Ledger):
         self._answers: Pickles = {}
         self._notes: list[str] = []
         self._failure: str | None = None
+        self._has_begun = False
         # Tickets that are used up: all below the first, and those in the second.
         self._num_spent = 0
         self._spent: set[int] = set()
 
     def exchange(self, batches: list[Pickles]) -> News:
         self._unclaimed += batches
-        news = News(self._answers, self._notes, self._failure, len(self._unclaimed))
+        news = News(self._answers, self._notes, self._failure, len(self._unclaimed), self._has_begun)
         self._answers, self._notes = {}, []
         return news
 
     def claim(self, ticket: int) -> Pickles | None:
         """What is left of the ticket's batch, or None if the driver has yet to bring one."""
+        self._has_begun = True
         if ticket < self._num_spent or ticket in self._spent:
             return {}
         if ticket not in self._claimed and self._unclaimed:

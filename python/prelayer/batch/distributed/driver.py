@@ -22,7 +22,6 @@ from prelayer.engine.request.schema import Request
 
 _AHEAD = 16  # batches on the board, for each worker
 _MAX_POSTED = 8  # batches at a time, since reading them holds up the answers
-_CENSUS_SECONDS = 5.0
 _FOR_EVER = 10**8  # seconds
 
 
@@ -33,7 +32,6 @@ class Driver(AbstractContextManager["Driver"]):
         self._placement, self._count, self._board = placement, count, beside_driver(Board)
         self._failure: Exception | None = None
         self._noted: set[str] = set()
-        self._next_census = time.monotonic() + _CENSUS_SECONDS
         tickets = ray.data.range(math.ceil(count / BATCH_SIZE), override_num_blocks=1)
         self._dataset = placement.map(tickets, JobWorker, 1, recipe, self._board)
         context = self._dataset.context
@@ -50,13 +48,15 @@ class Driver(AbstractContextManager["Driver"]):
             self._thread.join(2)
 
     def load(self) -> None:
-        """Returns when every worker has its model."""
+        """Returns when every worker has its model, and the first asks for work."""
         try:
             used_tickets = self._dataset._build_bundle_iterator(self._executor)
         except ray.exceptions.RayError as error:
             raise RuntimeError(self._exchange([]).failure or f"a worker cannot start: {error}") from error
         self._thread = threading.Thread(target=self._drain, args=(used_tickets,), name="prelayer-ray", daemon=True)
         self._thread.start()
+        while not self._exchange([]).has_begun:
+            time.sleep(POLL_SECONDS)
 
     def stream(self, requests: Iterator[Request]) -> Iterator[Answer]:
         """As they finish, each once."""
@@ -81,19 +81,13 @@ class Driver(AbstractContextManager["Driver"]):
             news: News = ray.get(self._board.exchange.remote(batches))
         except ray.exceptions.RayError as error:
             raise RuntimeError(f"Ray failed: {error}") from error
-        for text in [*news.notes, *self._census()]:
+        for text in news.notes:
             if text not in self._noted:
                 self._noted.add(text)
                 note(text)
         if (news.failure or failure) and not news.answers:  # what is finished comes before a failure
             raise RuntimeError(news.failure or f"Ray failed: {failure}")
         return news
-
-    def _census(self) -> Iterator[str]:
-        if time.monotonic() >= self._next_census:
-            self._next_census = time.monotonic() + _CENSUS_SECONDS
-            if (room := self._placement.room) < (wanted := self._placement.num_workers):
-                yield f"The cluster has room for {room} of {wanted} workers. The job cannot end until it has grown."
 
     def _drain(self, used_tickets: Iterator[object]) -> None:
         try:

@@ -33,11 +33,6 @@ class Placement(NamedTuple):
             worker, batch_size=None, batch_format="pyarrow", compute=pool, fn_constructor_args=arguments, **resources
         )
 
-    @property
-    def room(self) -> int:
-        """The workers that the cluster's living nodes can hold."""
-        return _room(ray.cluster_resources(), self.device)
-
 
 def place(name: str, num_workers: int, device: object) -> Placement:
     """Raises ValueError if the cluster can never hold them. `name` is that of the argument `num_workers`."""

@@ -1,6 +1,5 @@
 """The command's connection to Ray: the cluster of RAY_ADDRESS, or else a private one that ends with the job."""
 
-import functools
 import logging
 import os
 import secrets
@@ -37,7 +36,7 @@ def connected() -> Iterator[None]:
         import ray.data
 
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # the job reports its own progress and errors
-        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", functools.partial(_to_stderr, set())))
+        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", _to_stderr))
         options = _private_options(stack) if address == "local" else {}
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
@@ -59,12 +58,11 @@ def _private_options(stack: ExitStack) -> dict[str, Any]:
     return {"include_dashboard": False, "num_cpus": get_num_cpus() + 1, "_temp_dir": folder}
 
 
-def _to_stderr(seen: set[str], message: Mapping[str, Any], ignore_prefix: bool) -> None:
-    """Ray would print its warnings among the answers, and some once for each batch."""
+def _to_stderr(message: Mapping[str, Any], ignore_prefix: bool) -> None:
+    """Ray would print its warnings among the answers. It has one for each batch that it retries."""
     for line in message["lines"]:
-        if line not in seen:
-            seen.add(line)
-            note(f"Ray: {shortened(line)}")
+        if "the task will be retried" not in line:
+            note(f"Ray: {shortened(' '.join(line.split()))}")
 
 
 @contextmanager

@@ -34,7 +34,9 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, placement: Placement, model: str | os.PathLike[str], **options: Any) -> "Recipe":
         options |= {"device": placement.device, "base_dir": os.path.abspath(options.get("base_dir", ""))}
-        options["prompt_adapters"] = {name: _absolute(at) for name, at in (options.get("prompt_adapters") or {}).items()}
+        options["prompt_adapters"] = {
+            name: _absolute(at) for name, at in (options.get("prompt_adapters") or {}).items()
+        }
         if options.get("chat_template") is not None:
             options["chat_template"] = template_text(options["chat_template"])
         return cls(_absolute(model), options, placement.num_threads, ray.get_runtime_context().get_node_id())

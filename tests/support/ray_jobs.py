@@ -121,26 +121,27 @@ def _cluster(num_cpus):
 
 
 def on_two_nodes(*flags):
-    """Prints the status and stderr of several jobs. In the last, a node is removed while it runs a request."""
+    """Prints the status and stderr of several jobs. In the last, a node is replaced while it runs a request."""
     outcomes, flag = {}, Path("running").absolute()
 
     def run(name, *more, **hooks):
         with contextlib.redirect_stderr(io.StringIO()) as err:
             outcomes[name] = _command([*flags, *more], **hooks), err.getvalue()
 
-    def remove_node():
+    def replace_node():
         while not flag.exists():
             time.sleep(0.05)
         cluster.remove_node(doomed, allow_graceful=False)
+        with mock.patch("ray._private.utils.set_sigterm_handler"):  # which only the main thread may call
+            cluster.add_node(num_cpus=2, wait=False)
+        threading.Event().wait()  # a node ends with the thread that started it
 
     with _cluster(num_cpus=1) as cluster:
-        doomed = cluster.add_node(
-            num_cpus=2
-        )  # so that at least one of two workers is there, and cannot restart at once
+        doomed = cluster.add_node(num_cpus=2)  # so that at least one of two workers is there
         run("too many", "--workers", "3")
         run("no gpu", "--workers", "1", "--device", "cuda")
         run("unseen", "--workers", "1", "--model", os.path.abspath("absent"))
-        threading.Thread(target=remove_node, daemon=True).start()
+        threading.Thread(target=replace_node, daemon=True).start()
         hang = functools.partial(_hang_on, doomed.node_id, flag)
         run("removed", "--workers", "2", "--output", "answers.jsonl", change=lambda it: setattr(it, "stop", hang))
     print(json.dumps(outcomes))

@@ -66,7 +66,7 @@ class Engine:
 
     def close(self) -> None:
         self._is_closed = True
-        for call in self._calls:
+        for call in list(self._calls):
             call.num_open += 1  # so that it does not end as if it were complete
             call.prefetcher.close()
         with ExitStack() as stack:

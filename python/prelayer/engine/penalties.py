@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
-from prelayer._checks import bounded_each
+from prelayer._checks import bounded
 from prelayer.engine.request.schema import Request
 
 BANNED = -1e30  # finite, so that a grammar may still ask for the token
@@ -53,7 +53,8 @@ class Penalties:
         ends: frozenset[int],
     ) -> None:
         config = rules.config
-        bounded_each("the keys of logit_bias", request.logit_bias, 0, rules.vocab_size - 1)
+        for token in request.logit_bias:
+            bounded("a key of logit_bias", token, 0, rules.vocab_size - 1)
         self._rules, self._logit_bias, self._prompt_len = rules, request.logit_bias, len(token_ids)
         self._presence, self._frequency = request.presence_penalty, request.frequency_penalty
         self.repetition_penalty = request.repetition_penalty or config.repetition_penalty or 1.0

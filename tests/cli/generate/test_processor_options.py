@@ -63,7 +63,7 @@ def clip(count, tenths=None):
 
 def reading(processor):
     """Gives what the engine would get from the processor."""
-    reader = SimpleNamespace(read=lambda token_ids, inputs: inputs | {"ids": token_ids})
+    reader = SimpleNamespace(read=lambda token_ids, inputs: inputs | {"ids": token_ids}, needs_token_types=False)
     media = MediaProcessor(processor, ChatTemplate(processor.tokenizer, processor, None), reader, False)
 
     def read(fields, **options):

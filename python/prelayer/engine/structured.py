@@ -15,6 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from prelayer._text import shortened
 
+# llguidance allows each such set of tokens at once, if it can. Its own are too coarse for strings near maxLength.
+_SLICES = [r"[\x20\n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
+
 
 class Guide(NamedTuple):
     """Where one sequence stands in its grammar."""
@@ -52,7 +55,7 @@ class Grammars:
     def _vocabulary(self) -> LLTokenizer:
         try:
             size = max(self._vocab_size, len(self._tokenizer))
-            return llguidance.hf.from_tokenizer(_readable(self._tokenizer), size, self._eos_token_ids or None)
+            return llguidance.hf.from_tokenizer(_readable(self._tokenizer), size, self._eos_token_ids or None, _SLICES)
         except ValueError as error:
             raise ValueError(
                 f"the model's tokenizer cannot be used under a grammar: {shortened(error, 300)}"

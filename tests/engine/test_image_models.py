@@ -1,5 +1,6 @@
 """Every image-text-to-text type, tiny and with its real processor, against `model.generate` on each request alone."""
 
+import importlib.util
 import warnings
 
 import pytest
@@ -19,6 +20,7 @@ def test_every_type_has_a_verdict():
 
 
 @pytest.mark.torchvision
+@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="most image processors need torchvision")
 @pytest.mark.parametrize("model_type", [name for name, verdict in IMAGE_VERDICTS.items() if verdict != "unbuilt"])
 def test_each_type_answers_as_its_model_does_by_the_pinned_route(model_type):
     processor, verdict = processor_of(model_type), IMAGE_VERDICTS[model_type]

@@ -72,7 +72,7 @@ def test_a_request_s_own_fields_in_one_batch(device):
     with LLM(model, tokenizer, max_new_tokens=30) as llm:
         *answers, bad = llm.generate({"prompt": prompt, **f} for f, _ in [*cases, ({"logit_bias": {999: 1}}, 0)])
     assert [answer.token_ids for answer in answers] == expected
-    assert "logit_bias[0] must be from 0 to" in bad.error
+    assert "a key of logit_bias must be from 0 to" in bad.error
 
 
 def test_the_tokenizer_s_end_token_ends_an_answer_too_and_decoding_stays_greedy():

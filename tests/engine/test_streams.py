@@ -59,12 +59,13 @@ def test_others_pass_a_request_that_is_slow_to_read(llava, monkeypatch):
     encode = type(processor.tokenizer).__call__
 
     def slow(tokenizer, text, **options):
-        released.wait(120 * (text == "w1"))
+        assert text != "w1" or released.wait(120)
         return encode(tokenizer, text, **options)
 
     monkeypatch.setattr(type(processor.tokenizer), "__call__", slow)
     order = []
-    for answer in LLM(model, processor.tokenizer).stream([{"prompt": "w1"}, *[prompt(2)] * 9]):
+    for answer in LLM(model, processor.tokenizer).stream([{"prompt": "w1"}, *[{"prompt_token_ids": [7]}] * 9]):
+        assert answer.error is None
         order.append(answer.index)
         if len(order) == 9:
             released.set()

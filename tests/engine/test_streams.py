@@ -64,7 +64,9 @@ def test_others_pass_a_request_that_is_slow_to_read(llava, monkeypatch):
 
     monkeypatch.setattr(type(processor.tokenizer), "__call__", slow)
     order = []
-    for answer in LLM(model, processor.tokenizer).stream([{"prompt": "w1"}, *[{"prompt_token_ids": [7]}] * 9]):
+    for answer in LLM(model, processor.tokenizer, max_new_tokens=4).stream(
+        [{"prompt": "w1"}, *[{"prompt_token_ids": [7]}] * 9]
+    ):
         assert answer.error is None
         order.append(answer.index)
         if len(order) == 9:

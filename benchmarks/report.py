@@ -90,7 +90,8 @@ def table(name: str) -> str:
         for row in list(race.values())[1:]:
             cells[row["contender"]] = f"{_number(float(row['median']))} ({float(row['median']) / ours:.2f})"
         rows.append([work, mode, first["unit"].replace("us", "µs"), *(cells.get(n, "") for n in names)])
-    conditions = f"{first['hardware']}; torch {first['torch']}; {first['date']}."
+    top = next(row for race in races.values() for row in race.values())
+    conditions = f"{top['hardware']}; torch {top['torch']}; {top['date']}."
     return f"{_markdown(['Work', 'Mode', 'Unit', *names], 3, rows)}\n{conditions}\n"
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from prelayer.engine import LLM
 from prelayer.integrations.serving import Request, generate
-from support.causal_models import tiny_causal
+from support.causal_models import tiny_causal, tiny_longrope
 from support.chats import own_completion
 from support.generation import alone, tokens_of
 from support.small_tokenizers import byte_level
@@ -81,13 +81,7 @@ def test_longrope_past_its_trained_length(step_sizes):
 
 
 def test_a_default_length_does_not_send_a_short_answer_of_longrope_s_there():
-    rope = {
-        "rope_type": "longrope",
-        "rope_theta": 100.0,
-        "short_factor": [1.0] * 4,
-        "long_factor": [1.5, 3.0, 4.0, 8.0],
-    }
-    model = tiny_causal("phi3", original_max_position_embeddings=32, rope_parameters=rope, vocab_size=300)
+    model = tiny_longrope(vocab_size=300)
     expected = own_completion(model, tokenizer := byte_level(), "tea", 127)
     sizes = batch_sizes(model)
     with LLM(model, tokenizer, ignore_eos=True) as llm:

@@ -9,7 +9,7 @@ from prelayer.integrations.serving import Request, generate
 from prelayer.ops import attention as kernels
 from prelayer.patching import cache
 from support.adapters import random_model
-from support.causal_models import CAUSAL_TYPES, HIDDEN, tiny_causal
+from support.causal_models import CAUSAL_TYPES, HIDDEN, tiny_causal, tiny_longrope
 from support.generation import alone, tokens_of
 from support.verdicts import CAUSAL_VERDICTS
 
@@ -81,13 +81,7 @@ def test_transformers_own_engine_gives_per_layer_embeddings_no_rows(model_type):
 
 
 def test_transformers_own_engine_is_given_no_prompt_past_longrope_s_trained_length():
-    rope = {
-        "rope_type": "longrope",
-        "rope_theta": 100.0,
-        "short_factor": [1.0] * 4,
-        "long_factor": [1.5, 3.0, 4.0, 8.0],
-    }
-    model = tiny_causal("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    model = tiny_longrope()
     with pytest.raises(ValueError, match="the 33 token_ids exceed the 32"):
         InputHook(model, max_batch_tokens=8).admit([1] * 33)
 

@@ -67,3 +67,14 @@ def tiny_causal(model_type, **changes):
         torch.nn.init.normal_(parameter, 1.0 if is_gain else 0.0, 0.25)
     model.generation_config = transformers.GenerationConfig()
     return model
+
+
+def tiny_longrope(**changes):
+    """Its trained length is 32."""
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 100.0,
+        "short_factor": [1.0] * 4,
+        "long_factor": [1.5, 3.0, 4.0, 8.0],
+    }
+    return tiny_causal("phi3", original_max_position_embeddings=32, rope_parameters=rope, **changes)

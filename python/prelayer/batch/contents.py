@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +10,7 @@ from blake3 import blake3
 
 from prelayer.adapters.folders import find_adapter
 from prelayer.batch.keys import digest_of
-from prelayer.config.hub import is_hub_id
-from prelayer.engine.inputs.sources import is_remote, local_path, split_page
+from prelayer.engine.inputs.sources import adapter_location, is_inline, is_remote, local_path, path_of, split_page
 from prelayer.engine.request.schema import Request
 
 _EAGER_BYTES = 2**26
@@ -55,7 +52,7 @@ class FileFinder:
 
     def of(self, request: Request) -> Files:
         urls = [part.value for part in request.media if isinstance(part.value, str)]
-        paths = [self._media(url) for url in urls if not (is_remote(url) or url[:5].lower() == "data:")]
+        paths = [self._media(url) for url in urls if not (is_remote(url) or is_inline(url))]
         if isinstance(request.prompt_embeds, str):
             paths.append(local_path(self._folder, request.prompt_embeds))
         if request.adapter:
@@ -69,15 +66,12 @@ class FileFinder:
 
     def _media(self, url: str) -> Path:
         with contextlib.suppress(ValueError):  # the engine reports it
-            url = split_page(url, self._folder)[0]
-            if url[:5].lower() == "file:":
-                url = urllib.parse.unquote(urllib.parse.urlsplit(url).path)
+            return path_of(split_page(url, self._folder)[0], self._folder)
         return local_path(self._folder, url)
 
     def _adapter(self, name: str) -> Files:
-        is_on_hub = is_hub_id(name) and not os.path.lexists(self._folder / name.partition("/")[0])
         try:
-            found = find_adapter(name if is_on_hub else local_path(self._folder, name))
+            found = find_adapter(adapter_location(self._folder, name))
             paths = found.config, found.weights()
         except (ImportError, OSError, ValueError):  # the engine reports it
             return Files(None)

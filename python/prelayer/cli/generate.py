@@ -18,7 +18,7 @@ from prelayer._text import describe
 from prelayer.adapters.folders import find_adapter
 from prelayer.batch.settings import Settings
 from prelayer.batch.source import is_table
-from prelayer.cli.serve import adapter_source
+from prelayer.cli.serve import add_prompt_adapters
 from prelayer.cli.terminal import positive
 from prelayer.integrations.vllm.catalogue import Source
 
@@ -41,15 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", help="the question for --images, or for the images of a table")
     add("--output", type=Path, metavar="FILE", help="JSON lines or .parquet; the same command then resumes the job")
     add("--defaults", type=_object, default={}, metavar="JSON", help="fields for the requests that lack them")
-    add(
-        "--prompt-adapters",
-        nargs="+",
-        action="extend",
-        default=[],
-        type=adapter_source,
-        metavar="NAME=PATH",
-        help="PEFT folders or hub ids, which a request's model picks by name",
-    )
+    add_prompt_adapters(parser, "PEFT folders or hub ids, which a request's model picks by name")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     add(

@@ -14,14 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or we would take flags of vLLM's that start as ours do
     parser.usage = "%(prog)s MODEL --prompt-adapters NAME=PATH ... [options] [vLLM's flags]"
     parser.epilog = "MODEL and every other flag go to vLLM: see `vllm serve --help`."
-    parser.add_argument(
-        "--prompt-adapters",
-        nargs="+",
-        action="extend",
-        default=[],
-        type=adapter_source,
-        metavar="NAME=PATH",
-        help='a PEFT folder or hub id; for a multitask adapter, {"name": ..., "path": ..., "task_id": ...}',
+    add_prompt_adapters(
+        parser, 'a PEFT folder or hub id; for a multitask adapter, {"name": ..., "path": ..., "task_id": ...}'
     )
     parser.add_argument(
         "--max-prompt-adapters", type=positive, default=64, metavar="N", help="how many stay in memory (default: 64)"
@@ -39,7 +33,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def adapter_source(text: str) -> Source:
+def add_prompt_adapters(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument(
+        "--prompt-adapters", nargs="+", action="extend", default=[], type=_source, metavar="NAME=PATH", help=help
+    )
+
+
+def _source(text: str) -> Source:
     if text.startswith("{"):
         try:
             source = Source(**json.loads(text))

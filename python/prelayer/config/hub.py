@@ -98,3 +98,8 @@ def _answer(error: BaseException | None) -> tuple[int | None, str | None]:
 def _summary(error: Exception) -> str:
     cause = error.__cause__ or error
     return str(cause).strip().partition("\n")[0] or type(cause).__name__
+
+
+def absolute(name: str | os.PathLike[str]) -> str:
+    """The same folder from any working directory. A hub id stays as it is."""
+    return os.path.abspath(name) if os.path.lexists(name) else os.fspath(name)

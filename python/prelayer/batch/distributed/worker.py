@@ -11,6 +11,7 @@ import torch
 from prelayer.batch.distributed.gate import Gate
 from prelayer.batch.distributed.placement import Placement
 from prelayer.batch.distributed.shared_stream import SharedStream
+from prelayer.config.hub import absolute
 from prelayer.engine import LLM, Answer
 from prelayer.engine.cache.sizing import MAX_RUNNING
 from prelayer.engine.inputs.chat import template_text
@@ -34,12 +35,10 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, placement: Placement, model: str | os.PathLike[str], **options: Any) -> "Recipe":
         options |= {"device": placement.device, "base_dir": os.path.abspath(options.get("base_dir", ""))}
-        options["prompt_adapters"] = {
-            name: _absolute(at) for name, at in (options.get("prompt_adapters") or {}).items()
-        }
+        options["prompt_adapters"] = {name: absolute(at) for name, at in (options.get("prompt_adapters") or {}).items()}
         if options.get("chat_template") is not None:
             options["chat_template"] = template_text(options["chat_template"])
-        return cls(_absolute(model), options, placement.num_threads, ray.get_runtime_context().get_node_id())
+        return cls(absolute(model), options, placement.num_threads, ray.get_runtime_context().get_node_id())
 
 
 class Worker:
@@ -83,8 +82,3 @@ class Worker:
                 self._gate.leave(len(answers), limit)
         finally:
             self._gate.leave(num_left, limit)
-
-
-def _absolute(name: str | os.PathLike[str]) -> str:
-    """A hub id stays as it is."""
-    return os.path.abspath(name) if os.path.lexists(name) else os.fspath(name)

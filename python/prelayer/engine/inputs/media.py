@@ -67,10 +67,10 @@ class MediaReader:
         config = model.config
         self._name, self._dtype = type(model).__name__, model.dtype
         self._token_ids = {kind: getattr(config, f"{kind}_token_id", None) for kind in PIXELS}
-        self._known = {*inspect.signature(model.forward).parameters, *TOKEN_TYPES}
+        taken = inspect.signature(model.forward).parameters
+        self._known = {*taken, *TOKEN_TYPES}
         self._fields = config.to_dict() if text_layout(model).num_dims > 1 else None
-        takes_types = "mm_token_type_ids" in inspect.signature(model.forward).parameters
-        self.needs_token_types = takes_types and self._fields is not None
+        self.needs_token_types = "mm_token_type_ids" in taken and self._fields is not None
         self._merge = getattr(getattr(config, "vision_config", None), "spatial_merge_size", 1)
 
     def read(self, token_ids: list[int], media: object) -> Media | None:

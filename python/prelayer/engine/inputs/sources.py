@@ -36,6 +36,22 @@ def is_remote(source: object) -> bool:
     return isinstance(source, str) and _scheme(source) in ("http", "https")
 
 
+def is_inline(url: str) -> bool:
+    return _scheme(url) == "data"
+
+
+def path_of(url: str, folder: Path) -> Path:
+    """Of a path or a file: URL. Raises ValueError for any other."""
+    if (scheme := _scheme(url)) == "file":
+        parts = urllib.parse.urlsplit(url)
+        if parts.netloc not in ("", "localhost"):
+            raise ValueError(f"it names the host {show(parts.netloc)}; an absolute path begins with file:///")
+        url = urllib.parse.unquote(parts.path)
+    elif scheme:
+        raise ValueError(f"its scheme is {scheme}, and only file, data, http and https are read")
+    return local_path(folder, url)
+
+
 def split_page(url: str, folder: Path) -> tuple[str, int | None]:
     """Takes off a `#page=N`, unless that is part of a file's name."""
     name, mark, number = url.rpartition("#page=")
@@ -47,33 +63,30 @@ def split_page(url: str, folder: Path) -> tuple[str, int | None]:
 
 
 def open_source(url: str, folder: Path, max_bytes: int, allows_remote: bool) -> IO[bytes]:
-    scheme = _scheme(url)
     if is_remote(url):
         if not allows_remote:
             raise ValueError("it is remote, which needs --allow-remote-media (in Python, allow_remote_media=True)")
         return io.BytesIO(_fetch(url))
-    if scheme == "data":
+    if is_inline(url):
         with urllib.request.DataHandler().data_open(urllib.request.Request(url)) as response:
             return io.BytesIO(response.read())
-    if scheme == "file":
-        parts = urllib.parse.urlsplit(url)
-        if parts.netloc not in ("", "localhost"):
-            raise ValueError(f"it names the host {show(parts.netloc)}; an absolute path begins with file:///")
-        url = urllib.parse.unquote(parts.path)
-    elif scheme:
-        raise ValueError(f"its scheme is {scheme}, and only file, data, http and https are read")
-    path = local_path(folder, url)
+    path = path_of(url, folder)
     check_size(path.stat().st_size, max_bytes, "it")
     if not path.is_file():  # a pipe could keep a worker waiting for ever
         raise ValueError("it is a folder, a pipe or a device, not a file")
     return path.open("rb")
 
 
+def adapter_location(folder: Path, name: str) -> str | Path:
+    """`name` is a hub id, unless it could be a path from `folder`."""
+    is_on_hub = is_hub_id(name) and not os.path.lexists(folder / name.partition("/")[0])
+    return name if is_on_hub else local_path(folder, name)
+
+
 def find_adapter(folder: Path, name: str, task_id: int | None) -> PromptAdapterRequest:
-    """`name` is a hub id, unless it could be a path from `folder`. An adapter that is saved again gets another id."""
-    source: str | Path = name
-    if not is_hub_id(name) or os.path.lexists(folder / name.partition("/")[0]):
-        source = Path(os.path.realpath(local_path(folder, name)))
+    """An adapter that is saved again gets another id."""
+    if isinstance(source := adapter_location(folder, name), Path):
+        source = Path(os.path.realpath(source))
     request = PromptAdapterRequest.from_path(source, 1, task_id)
     status = folders.find_adapter(source).weights().stat()
     identity = source, task_id, status.st_ino, status.st_size, status.st_ctime_ns

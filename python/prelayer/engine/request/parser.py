@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from prelayer._checks import show
+from prelayer.config.hub import absolute
 from prelayer.engine.request.fields import Fields
 from prelayer.engine.request.responses import as_chat_body
 from prelayer.engine.request.schema import CONSTRAINTS, LENGTHS, PROMPTS, Request
@@ -92,10 +93,7 @@ class RequestParser:
         for name, value in (("defaults", defaults), ("prompt_adapters", prompt_adapters)):
             if not isinstance(value, Mapping | None):
                 raise TypeError(f"{name} must be a dict, got {show(value)}")
-        self._adapters = {
-            name: os.path.abspath(path) if os.path.lexists(path) else os.fspath(path)
-            for name, path in (prompt_adapters or {}).items()
-        }
+        self._adapters = {name: absolute(path) for name, path in (prompt_adapters or {}).items()}
         self._defaults: dict[str, object] = {}
         try:
             given = _without_idle(defaults or {})

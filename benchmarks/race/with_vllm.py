@@ -13,7 +13,12 @@ import torch
 from benchmarks.race.jobs import JOBS, Folder
 from benchmarks.race.referee import Engine, Reply
 
-_ON_GPU = {"max_num_seqs": 1024, "max_num_batched_tokens": 16384}  # what vllm.LLM picks on an H100 or H200
+_ON_GPU = {
+    "max_num_seqs": 1024,  # both limits are what vllm.LLM picks on an H100 or H200
+    "max_num_batched_tokens": 16384,
+    # Its own sizes end at 512. A larger batch would decode without a CUDA graph, and leave the GPU idle half the time.
+    "cudagraph_capture_sizes": [1, 2, 4, *range(8, 256, 8), *range(256, 512, 16), *range(512, 1025, 64)],
+}
 _ON_CPU = {  # for scripts/test_vllm.sh's environment, which has none of vLLM's compiled parts
     "dtype": "float32",
     "enforce_eager": True,
@@ -53,6 +58,7 @@ def engine(
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.renderers import ChatParams
     from vllm.sampling_params import RequestOutputKind
+    from vllm.utils.gc_utils import freeze_gc_heap
     from vllm.v1.engine.async_llm import AsyncLLM
 
     async def start() -> AsyncLLM:
@@ -64,9 +70,11 @@ def engine(
             _, (inputs,) = await llm.renderer.render_chat_async([messages], chat)
         else:
             (inputs,) = await llm.renderer.render_cmpl_async([{"prompt": prompt}])
-        params = SamplingParams(**sampling, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY)
+        # An answer is decoded once, at its end, as prelayer's is.
+        params = SamplingParams(**sampling, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
         *_, result = [result async for result in llm.generate(inputs, params, uuid.uuid4().hex)]
-        return Reply(len(result.prompt_token_ids), len(result.outputs[0].token_ids), result.outputs[0].text)
+        ids = result.outputs[0].token_ids
+        return Reply(len(result.prompt_token_ids), len(ids), llm.get_tokenizer().decode(ids, skip_special_tokens=True))
 
     async def answer_all(requests: list[dict[str, Any]]) -> list[Reply]:
         return await asyncio.gather(*(answer(**request) for request in requests))
@@ -77,6 +85,7 @@ def engine(
     chat = ChatParams(chat_template_kwargs={"add_generation_prompt": True, "tokenize": False})
     with closing(importlib.import_module("uvloop").new_event_loop()) as loop:
         llm = loop.run_until_complete(start())
+        freeze_gc_heap()  # as its server does
         try:
             yield lambda requests: loop.run_until_complete(answer_all(requests))
         finally:

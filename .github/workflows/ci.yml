@@ -37,7 +37,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: oldest, python: "3.10", torch: torch==2.10.0, transformers: transformers==5.27.* }
+          - { name: oldest, python: "3.11", torch: torch==2.10.0, transformers: transformers==5.27.* }
           - { name: newest, python: "3.13", torch: torch, transformers: transformers }
     env:
       PIP_CONSTRAINT: ${{ github.workspace }}/constraints.txt

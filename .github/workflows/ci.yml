@@ -19,11 +19,11 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface/hub
           key: models-${{ hashFiles('tests/cli/generate/test_real_models.py') }}
@@ -42,8 +42,8 @@ jobs:
     env:
       PIP_CONSTRAINT: ${{ github.workspace }}/constraints.txt
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: printf '%s\n' '${{ matrix.torch }}' '${{ matrix.transformers }}' >"$PIP_CONSTRAINT"

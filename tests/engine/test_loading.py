@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+import warnings
 
 import peft
 import pytest
@@ -120,3 +122,46 @@ def test_without_a_c_compiler_steps_run_on_torch_and_say_why(monkeypatch):
             assert tokens_of(generate(model, [request], max_new_tokens=6)) == [alone(model, request)]
     finally:
         kernels.why_no_triton.cache_clear()
+
+
+OWN_CODE = """
+import transformers
+
+
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, input_ids=None, past_key_values=None, **more):
+        output = super().forward(input_ids=input_ids, past_key_values=past_key_values, **more)
+        output.logits = -output.logits
+        return output
+"""
+
+
+def test_a_model_s_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    tokenizer = byte_level()
+    (stock := model_for(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(stock.config.to_dict() | own))
+    with pytest.raises(ValueError, match="code of its own: if you trust it, pass --trust-remote-code"):
+        LLM(tmp_path, device="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        LLM(tmp_path, device="cpu", max_new_tokens=6, trust_remote_code=True) as llm,
+    ):
+        caught.clear()
+        warnings.simplefilter("always")
+        (answer,) = llm.generate([{"prompt": PROMPTS[0]}])
+    assert (
+        answer.token_ids == own_completion(model, tokenizer, PROMPTS[0]) != own_completion(stock, tokenizer, PROMPTS[0])
+    )
+    assert not [warning for warning in caught if " at 0x" in str(warning.message)]  # each would be shown anew

@@ -72,6 +72,10 @@ class StepAttention(RotatingCache):
         self._updates, self._windows = zip(layers.specs, caches, strict=True), iter(layers.windows)
         self._shared: dict[Hashable, Tensor] = {}  # what all layers of a window need
 
+    def __repr__(self) -> str:
+        """With no address, so that a warning which shows it is given once, and not at every step."""
+        return "<prelayer's KV cache>"
+
     def update(self, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         """Stores the gathered tokens' k and v, and returns all that those attend to."""
         spec, cache = next(self._updates)

@@ -74,6 +74,11 @@ def load(
             upload(model, device)
         tokenizer = transformers.AutoTokenizer.from_pretrained(_holder(name, base, "tokenizer_config.json"), **code)
     except Exception as error:  # the hub client, the config classes and safetensors each have their own
+        if "`trust_remote_code=True`" in str(error):
+            raise ValueError(
+                f"model {name} comes with code of its own: if you trust it, pass --trust-remote-code, or "
+                "trust_remote_code=True in Python"
+            ) from error
         raise ValueError(f"model {name} cannot be loaded: {error}") from error
     if not sees:
         return Loaded(model, tokenizer, f"{type(model).__name__} reads text only")

@@ -2,12 +2,13 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prelayer.integrations.vllm.internals import logger
+from prelayer.integrations.vllm.internals import layer_name_codec, logger
 
 BACKEND = "FLASH_ATTN"
 
@@ -22,9 +23,8 @@ def cache_views(kv_cache: Tensor) -> tuple[Tensor, ...]:
 
 def attention_layer(base: type) -> type:
     """A subclass of vLLM's `Qwen3Attention`. A layer that the kernel does not fit runs as vLLM wrote it."""
-    torch_utils = importlib.import_module("vllm.utils.torch_utils")
-    _register_op(torch_utils)
-    encode_layer_name = torch_utils._encode_layer_name
+    encode_layer_name, resolve_layer_name = layer_name_codec()
+    _register_op(resolve_layer_name)
 
     class PrelayerQwen3Attention(base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -69,12 +69,13 @@ def _fits(layer: Any) -> bool:
     )
 
 
-def _register_op(torch_utils: Any) -> None:
+def _register_op(resolve_layer_name: Callable[[str], str]) -> None:
     """The op includes attention: vLLM leaves that out of Inductor's graphs, so qkv is changed with no copy."""
+    torch_utils = importlib.import_module("vllm.utils.torch_utils")
     attention = importlib.import_module("vllm.model_executor.layers.attention.attention")
 
     def rotate_and_attend(positions: Tensor, qkv: Tensor, output: Tensor, layer_name: str) -> None:
-        _, layer, kv_cache, slots = attention.get_attention_context(torch_utils._resolve_layer_name(layer_name))
+        _, layer, kv_cache, slots = attention.get_attention_context(resolve_layer_name(layer_name))
         q, k, v = layer.rotate_and_cache_(positions, qkv, kv_cache, slots)
         attention.unified_attention_with_output(q, k, v, output, layer_name)
 

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from prelayer.integrations.compatibility import Needs, Replaces, Uses, members, require
@@ -157,6 +158,12 @@ SERVER: Needs = (
 def require_names(needs: Needs, user: str) -> None:
     """Raises ImportError if this vLLM is too old, or is a later one in which these names have changed."""
     require(importlib.import_module("vllm"), TESTED, needs, user)
+
+
+def layer_name_codec() -> tuple[Callable[[str], Any], Callable[[Any], str]]:
+    """From a layer's name to what a custom op takes in its place, and back."""
+    torch_utils = importlib.import_module("vllm.utils.torch_utils")
+    return torch_utils._encode_layer_name, torch_utils._resolve_layer_name
 
 
 def width(model_config: Any) -> int:

@@ -74,6 +74,7 @@ def check_paged_decode(device, dtype, options, heads, kv_heads, width, page, len
         (torch.float32, SCORINGS[-1], (6, 6, 24, 5, [1, 4, 299, 300, 301, 1000])),
         (torch.float32, {}, (4, 1, 256, 16, [3, 900])),
         (torch.float16, {}, (40, 1, 64, 256, [2, 257] * 400)),
+        (torch.bfloat16, SCORINGS[-1], (32, 8, 128, 64, [1, 32, 33, 65, 400] * 103)),
     ],
     ids=lambda value: str(value)[:40],
 )

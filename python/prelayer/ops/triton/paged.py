@@ -15,6 +15,7 @@ from prelayer.ops.triton.overlap import launch_options, wait_for_inputs
 
 _MIN_SPLIT, _MAX_SPLIT = 64, 4096  # keys
 _MAX_SPLITS = 32
+_MANY_PROGRAMS = 4096
 
 
 @triton.jit(do_not_specialize=["table_stride", "num_splits"])
@@ -124,14 +125,17 @@ def paged_decode_(
     if num_splits > 1:
         partial = q.new_empty(batch, num_heads, num_splits, width + 1, dtype=torch.float32)
     group, padded = num_heads // kv_heads, max(16, triton.next_power_of_2(width))
-    stages = 5 if num_splits > 1 or kv_heads < 4 else 3  # where programs are few, each must read further ahead
+    # Few programs must each read further ahead. Very many had better be small, so that more of them start at once.
+    keys, warps, stages = min(64, 2**14 // (padded * q.element_size())), 4, 5 if num_splits > 1 or kv_heads < 4 else 3
+    if batch * kv_heads >= _MANY_PROGRAMS and keys == 64 and group <= 16:
+        keys, warps, stages = 32, 2, 5
     _attend[kv_heads, batch, num_splits](
         out, partial, q, k, v, k_cache, v_cache, block_table, cache_seqlens, sinks,
         out.stride(0), *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], k_cache.stride(0),
         block_table.stride(0), num_splits, scale,
         kv_heads, group, width, block_size, window, float(softcap),
-        max(16, triton.next_power_of_2(group)), padded, min(64, 2**14 // (padded * q.element_size())), _MIN_SPLIT,
-        num_stages=stages, **launch_options(q.device),
+        max(16, triton.next_power_of_2(group)), padded, keys, _MIN_SPLIT,
+        num_warps=warps, num_stages=stages, **launch_options(q.device),
     )  # fmt: skip
     if partial is not None:
         _merge[batch, num_heads](

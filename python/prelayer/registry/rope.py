@@ -138,7 +138,7 @@ class Rope:
         if info.pairing is None:
             raise ValueError(
                 f"model_type {show(model.model_type)} has no known rotary layout, and a guess could pair the wrong "
-                "channels: pass its sizes to Rotary(...)"
+                "dimensions: pass its sizes to Rotary(...)"
             )
         self._check_conditions()
         pairing = info.pairing

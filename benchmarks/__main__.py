@@ -13,7 +13,6 @@ from benchmarks.timing import Figure
 
 SUITES = (
     "generate",
-    "breakdown",
     "step",
     "memory",
     "rotary",

@@ -12,8 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.timing import seconds_of
 
-PREFILL_MATMULS, PREFILL_ATTENTION = "encoder and prefill, matmuls", "encoder and prefill, attention"
-DECODE_MATMULS, DECODE_ATTENTION = "decode, matmuls", "decode, attention"
+MATMULS, PREFILL_ATTENTION, DECODE_ATTENTION = "Matmuls", "Encoder and prefill attention", "Decode attention"
 
 Fields = Mapping[str, object]
 _NONE: Fields = {}
@@ -74,27 +73,6 @@ def gemma_job(device: torch.device) -> tuple[Any, list[Request]]:
         media = {
             "pixel_values": torch.randn(1, 3, 896, 896, device=device, dtype=torch.bfloat16),
             "token_type_ids": (torch.tensor([ids]) == config.image_token_id).long(),
-        }
-        requests.append(Request(ids, media=media, max_new_tokens=128))
-    return _model(transformers.AutoModelForImageTextToText, config, device), requests
-
-
-def image_job(device: torch.device) -> tuple[Any, list[Request]]:
-    """Qwen3-VL-4B; 128 requests of one image of 256 to 1024 tokens and 50 of text; 128 new tokens."""
-    random.seed(0)
-    config, requests = qwen3_vl_config(), []
-    for _ in range(128):
-        height, width = random.randint(16, 32), random.randint(16, 32)
-        image = [
-            config.vision_start_token_id,
-            *[config.image_token_id] * (height * width),
-            config.vision_end_token_id,
-        ]
-        ids = _words(8) + image + _words(40)
-        media = {
-            "pixel_values": torch.randn(4 * height * width, 1536, device=device, dtype=torch.bfloat16),
-            "image_grid_thw": torch.tensor([[1, 2 * height, 2 * width]]),
-            "mm_token_type_ids": (torch.tensor([ids]) == config.image_token_id).long(),
         }
         requests.append(Request(ids, media=media, max_new_tokens=128))
     return _model(transformers.AutoModelForImageTextToText, config, device), requests
@@ -163,8 +141,7 @@ def floor_parts(model: Any, requests: list[Request], rates: Rates | None = None)
         reading_keys += (own := 2 * (size * kv_width * sum(keys) + state_bytes * len(keys)) / bandwidth)
         steps += max(size * (body + head) / bandwidth + own, 2 * (body + head) * len(keys) / flops)
     return {
-        PREFILL_MATMULS: matmuls / flops,
+        MATMULS: matmuls / flops + steps - reading_keys,
         PREFILL_ATTENTION: scores / flops,
-        DECODE_MATMULS: steps - reading_keys,
         DECODE_ATTENTION: reading_keys,
     }

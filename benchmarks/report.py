@@ -11,7 +11,7 @@ from benchmarks.race.jobs import WITH_FIELDS
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
-# A page asks for a table by the name of its CSV, or as "headline", "race", "variants", "fields" or "gpus".
+# A page asks for a table by the name of its CSV, or as "headline", or as one of _OF_THE_RACE.
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINE = {
     "step, decode 256": "Step: 256 decodes",
@@ -89,6 +89,16 @@ def _fields_table(races: Races) -> str:
     return _markdown(["Job", "Seconds", "Cost"], 1, rows)
 
 
+def _profile_table(races: Races) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for (work, kind), race in races.items():
+        if "profile" in race:
+            ours, *floor = (_number(float(race[name]["median"])) for name in ("profile", "floor") if name in race)
+            rows.setdefault(work, {})[kind] = f"{ours} ({floor[0]})" if floor else ours
+    kinds = list(next(iter(rows.values()), ()))
+    return _markdown(["Seconds (floor)", *kinds], 1, ([work, *map(row.get, kinds)] for work, row in rows.items()))
+
+
 def _conditions(races: Races) -> str:
     top = next(row for race in races.values() for row in race.values())
     return f"{top['hardware']}; torch {top['torch']}; {top['date']}."
@@ -103,10 +113,17 @@ def _gpus_fed(races: Races) -> str:
     )
 
 
+_OF_THE_RACE = {
+    "race": _race_table,
+    "variants": _variants_table,
+    "profile": _profile_table,
+    "fields": _fields_table,
+    "gpus": _gpus_fed,
+}
+
+
 def table(name: str) -> str:
-    if show := {"race": _race_table, "variants": _variants_table, "fields": _fields_table, "gpus": _gpus_fed}.get(name):
-        if not (RESULTS / "race-cuda.csv").exists():
-            return "No results are stored.\n"
+    if show := _OF_THE_RACE.get(name):
         return show(read("race-cuda"))
     if name == "headline":
         names = ["prelayer", "floor", "vLLM", "SGLang", "torch.compile"]

@@ -16,6 +16,7 @@ _SIDES = {
     "prelayer": ("prelayer", "time prelayer.engine.LLM"),
     "vllm": ("vLLM", "time vLLM"),
     "command": ("prelayer generate", "time the command, in a new process for each round and without its start"),
+    "profile": ("profile", "time prelayer's kernels by kind, in one round of each job on a GPU"),
     "floor": ("floor", "work out each job's floor from this device's matmul and copy rates"),
 }
 
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         if name != "floor":
             add("--model", choices=MODELS, default=MODELS[0])
             add("--jobs", nargs="+", choices=[job.name for job in JOBS], help="default: all of the model's")
+        if name not in ("floor", "profile"):
             add("--rounds", type=int, help="default: all that are prepared. 0 only fills the compile caches")
         if name == "vllm":
             add("--cache-gb", type=float, help="a fixed KV cache, so that several engines fit the GPU")
@@ -57,6 +59,11 @@ def _run(args: argparse.Namespace, folder: Folder, jobs: list[Job], rounds: int)
 
         with referee.turn():
             referee.record(floors(folder, device))
+    elif args.command == "profile":
+        from benchmarks.race.profile import profiles
+
+        with referee.turn():
+            referee.record(profiles(folder, args.model, [job for job in jobs if job is not START], device, label))
     elif args.command == "command":
         for turn, job in ((turn, job) for turn in range(rounds) for job in jobs if job is not START):
             with referee.turn():
@@ -85,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
         folder, own = Folder.open(args.folder), {job.name: job for job in known if job.model == args.model}
         if others := [name for name in args.jobs or () if name not in own]:
             parser.error(f"--model {args.model} has the jobs {', '.join(own)}, got {', '.join(others)}")
-        rounds = folder.rounds if args.rounds is None else args.rounds
+        rounds = folder.rounds if vars(args).get("rounds") is None else args.rounds
         if not 0 <= rounds <= folder.rounds:
             parser.error(f"--rounds must be from 0 to the {folder.rounds} that are prepared, got {rounds}")
         _run(args, folder, [own[name] for name in dict.fromkeys(args.jobs or own)], rounds)

@@ -22,4 +22,6 @@ def floors(folder: Folder, device: torch.device) -> Iterator[Figure]:
             patches = prompt.height * prompt.width * model.config.vision_config.spatial_merge_size**2
             media = {"pixel_values": torch.empty(patches, device="meta")} if patches else None
             requests.append(Request(range(prompt.num_tokens), media=media, max_new_tokens=job.new_tokens))
-        yield Figure(job.title, "time", "floor", sum(floor_parts(model, requests, rates).values()), unit="s")
+        parts = floor_parts(model, requests, rates)
+        for part, seconds in {"time": sum(parts.values()), **parts}.items():
+            yield Figure(job.title, part, "floor", seconds, unit="s")

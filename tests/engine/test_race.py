@@ -58,6 +58,8 @@ def test_the_tables_hold_medians(table, tmp_path):
         Figure("One request", "GPU busy", name, t, unit="%") for name, t in (("vLLM", 80.0), ("prelayer", 95.0))
     ]
     figures += [Figure("1024 JPEGs", "time", "vLLM", 20.0, unit="s")]
+    figures += [Figure("One request", "Matmuls", name, t, unit="s") for name, t in (("floor", 0.25), ("profile", 0.75))]
+    figures += [Figure("One request", "Other kernels", "profile", 0.5, unit="s")]
     for figure in figures:
         save([figure], log := tmp_path / "rounds.csv", conditions("a GPU"), append=True)
     assert table("race", log) == [
@@ -69,6 +71,7 @@ def test_the_tables_hold_medians(table, tmp_path):
         ["vLLM", "3.00", "6.50"],
         ["vLLM, plugin", "2.50", "0.50"],
     ]
+    assert table("profile", log) == [["One request", "0.75 (0.25)", "0.50"]]
     save(figures, other := tmp_path / "other.csv", conditions("another GPU"))
     with pytest.raises(ValueError, match="one machine"):
         table("race", log, other)

@@ -34,9 +34,10 @@ struct Slots {
   uint32_t count = 0;     // in each batch. Later tokens are not stored
   uint32_t num_rows = 0;  // that both caches have
 
-  PRELAYER_INLINE Words read(uint32_t batch, uint32_t token) const {
-    return {values.data + batch * batch_stride + uint64_t{token} * values.stride, values.wide};
+  PRELAYER_INLINE const char* address(uint32_t batch, uint32_t token) const {
+    return values.data + batch * batch_stride + uint64_t{token} * values.stride;
   }
+  PRELAYER_INLINE Words read(uint32_t batch, uint32_t token) const { return {address(batch, token), values.wide}; }
   PRELAYER_INLINE int64_t at(uint32_t batch, uint32_t token) const {
     return token < count ? read(batch, token).integer(values.wide) : -1;
   }

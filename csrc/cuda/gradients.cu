@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kGradientThreads, 3)
       if (h < count) gradients[h][v] = Pack<T, V>::load(part.in.head(batch, token, first_head + h) + from[v]);
       if ((h < count) & normed) heads[h][v] = Pack<T, V>::load(input.head(batch, token, first_head + h) + to[v]);
     }
-    SharedAngles<V, kAnyPairing, false> angles(plan, {batch, token}, turns);
+    SharedAngles<V, kAnyPairing, false> angles(plan, {batch, token});
     angles.find(plan);
     angles.wait();
 

@@ -24,10 +24,35 @@ struct alignas(V * sizeof(T) < 16 ? V * sizeof(T) : 16) Pack {
     return pack;
   }
 
-  static __device__ __forceinline__ Pack load(const void* address) { return *static_cast<const Pack*>(address); }
+  // Loads `at_once`, of one vector of global memory, stay in their order. The compiler moves others down towards their
+  // first use, where they may stand behind the wait for another.
+  static __device__ __forceinline__ Pack load(const void* address, bool at_once = false) {
+    if (!at_once || kWords > 4) return *static_cast<const Pack*>(address);
+    Pack pack;
+    uint32_t* w = pack.words;
+    if constexpr (kWords == 1) {
+      asm volatile("ld.relaxed.cta.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address) : "memory");
+    } else if constexpr (kWords == 2) {
+      asm volatile("ld.relaxed.cta.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
+    } else if constexpr (kWords == 4) {
+      asm volatile("ld.relaxed.cta.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(address)
+                   : "memory");
+    }
+    return pack;
+  }
 
   __device__ __forceinline__ void store(void* address) const { *static_cast<Pack*>(address) = *this; }
 };
+
+__device__ __forceinline__ Words read_words(const char* address, bool wide, bool at_once) {
+  if (!at_once) return {address, wide};
+  Words words;
+  words.low = Pack<float, 1>::load(address, true).words[0];
+  words.high = Pack<float, 1>::load(address + sizeof(int32_t) * wide, true).words[0];
+  return words;
+}
 
 // From a0 b0 a1 b1 ... over both packs, to the a's in the first and the b's in the second.
 template <typename T, int V>

@@ -1,4 +1,5 @@
 // Chooses a rotation's kernel. All those that go by vectors give the same bits.
+#include "rotary_128.cuh"
 #include "rotary_elements.cuh"
 #include "rotary_planner.h"
 #include "rotary_vectors.cuh"
@@ -40,8 +41,11 @@ cudaError_t launch_vectors(const Rotation& r, cudaStream_t stream) {
   constexpr int V = kPerVector<T>;
   if constexpr (V == 8) {
     const int64_t heads = int64_t{r.num_batches} * r.num_tokens * (r.q.num_heads + (1 + kCache) * r.k.num_heads);
+    if (fits_warps(r, kCache)) return launch_warps<T, kCache>(r, heads, stream);
     if (heads <= kVeryFewHeads && !r.two_angles && fits<kCache>(r, 2))
       return launch_tiled<Tiling<T, 2, 1>, kCache>(r, stream);
+    if (heads <= kFewHeads / 2 && !kCache && !has_norm(r) && has_common_heads(r))
+      return launch_kernel<Tiling<T, 2, 4, true>, false, false, false>(r, stream);
     if (heads <= kFewHeads && fits<kCache>(r, 4)) return launch_tiled<Tiling<T, 4, 2, true>, kCache>(r, stream);
     // Four heads to a thread are best, unless they leave many places empty. A norm's setup needs four to pay for it.
     const auto places = [&r](int each) {

@@ -38,10 +38,12 @@ def read(name: str) -> Races:
 
 
 def headline() -> dict[str, dict[str, float]]:
-    """vLLM's time is the lesser of its Triton kernels' and its CUDA kernels'."""
+    """Each label names its GPU. vLLM's time is the lesser of its Triton kernels' and its CUDA kernels'."""
     races, rows = read("step-cuda") | read("rotary-cuda") | read("cache-cuda"), {}
     for work, label in _HEADLINE.items():
-        times = rows[label] = {name: float(row["median"]) for name, row in races[work, "replay"].items()}
+        race = races[work, "replay"]
+        gpu = race["prelayer"]["hardware"].removeprefix("NVIDIA ").split()[0]
+        times = rows[f"{label} ({gpu})"] = {name: float(row["median"]) for name, row in race.items()}
         times["vLLM"] = min(times["vLLM"], times.pop("vLLM, CUDA", math.inf))
     return rows
 

@@ -128,6 +128,16 @@ def test_several_prompts_and_beam_search(server, peft):
     assert complete(server, "short", "Hi", IDS | {"use_beam_search": True}).choices[0].token_ids == choices[0].token_ids
 
 
+@pytest.mark.parametrize("text, first", [("Hello", 0), ("Hello!", 1)])
+def test_a_repetition_penalty_does_not_take_virtual_tokens_for_token_0(server, peft, text, first):
+    ids, bias = peft.tokenizer.encode(text), {0: 100.0, 1: 75.0}
+    settings = {"repetition_penalty": 2.0, "sequence_bias": {(token,): value for token, value in bias.items()}}
+    tokens = peft.models["short"].generate(input_ids=torch.tensor([ids]), max_new_tokens=COUNT, **settings)[0, -COUNT:]
+    reply = complete(server, "short", text, IDS | {"repetition_penalty": 2.0}, logit_bias=bias)
+    assert reply.choices[0].token_ids == tokens.tolist()
+    assert tokens[0] == first
+
+
 def test_virtual_tokens_count_toward_the_length(server):
     text = "x" * (256 - 160 - COUNT)
     assert complete(server, "long", text).usage.total_tokens == 256

@@ -150,6 +150,12 @@ SERVER: Needs = (
     ),
     members("vllm.inputs.engine", "TokensInput", "type", "prompt_token_ids", "prompt_echo_mask"),
     members("vllm.renderers.base", "BaseRenderer", "validate_token_ids(token_ids)", "tokenizer", "model_config"),
+    members("vllm.sampling_params", "SamplingParams", "repetition_penalty", "extra_args", "clone()"),
+    members(
+        "vllm.v1.worker.gpu.sample.penalties",
+        "PenaltiesState",
+        *("add_request(req_idx, sampling_params)", "apply_staged_writes()", "prompt_bin_mask"),
+    ),
     Uses("vllm.renderers.hf", ("PROMPT_EMBEDS_PLACEHOLDER_TOKEN",)),
     Uses("vllm.renderers.chat_utils.chat_message", ("has_non_text_content(messages)",)),
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 from prelayer._checks import show
 from prelayer._version import __version__
-from prelayer.integrations.vllm import internals
+from prelayer.integrations.vllm import internals, penalties
 from prelayer.integrations.vllm.checks import check_requests
 from prelayer.integrations.vllm.fused import attention_layer
 from prelayer.integrations.vllm.internals import logger
@@ -26,13 +26,15 @@ def register() -> bool:
     """Puts into vLLM the parts of prelayer that the user asked for. Returns whether there were any.
 
     Ask for the states with PRELAYER_VLLM=1, or by naming `prelayer` in VLLM_PLUGINS, and for the rotary kernel with
-    PRELAYER_VLLM_ROTARY=1. vLLM calls this in each of its processes. On a vLLM that lacks what they need, it
-    changes nothing and raises ImportError.
+    PRELAYER_VLLM_ROTARY=1. `prelayer serve` asks for what its soft prompts need. vLLM calls this in each of its
+    processes. On a vLLM that lacks what they need, it changes nothing and raises ImportError.
     """
     states = _switch("PRELAYER_VLLM", "prelayer" in os.environ.get("VLLM_PLUGINS", "").split(","))
     rotary = _switch("PRELAYER_VLLM_ROTARY", False)
+    if is_serving := penalties.SERVING in os.environ:
+        penalties.spare_placeholders()
     if not states and not rotary:
-        return False
+        return is_serving
     needs = (internals.CHECKS + internals.STATES if states else ()) + (internals.ROTARY if rotary else ())
     internals.require_names(needs, "prelayer's plugin")
     if states:

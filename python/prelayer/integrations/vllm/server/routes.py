@@ -13,6 +13,7 @@ from prelayer._checks import show
 from prelayer.integrations.vllm.catalogue import Catalogue
 from prelayer.integrations.vllm.embeds import PLACEHOLDER_ID, padded
 from prelayer.integrations.vllm.internals import bad_request, logger
+from prelayer.integrations.vllm.penalties import marked
 
 
 class _Route(NamedTuple):
@@ -119,6 +120,7 @@ class _TunedEngine:
     def generate(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         embeds, mask = padded(self._rows, len(prompt["prompt_token_ids"]))
         prompt = {**prompt, "type": "embeds", "prompt_embeds": embeds, "is_token_ids": mask, "by_prelayer": True}
+        params = marked(params, prompt["prompt_token_ids"][len(self._rows) :])
         outputs = self._engine.generate(prompt, params, *args, **kwargs)
         return outputs if params.prompt_logprobs is None else self._without_logprobs_of_placeholders(outputs)
 

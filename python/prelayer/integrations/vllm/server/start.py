@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from prelayer._checks import show
-from prelayer.integrations.vllm import internals
+from prelayer.integrations.vllm import internals, penalties
 from prelayer.integrations.vllm.catalogue import Limits, Source, checked_entries
 from prelayer.integrations.vllm.embeds import check_scaling
 from prelayer.integrations.vllm.server.middleware import Middleware
@@ -34,7 +34,7 @@ def serve(flags: Sequence[str], sources: Sequence[Source], max_loaded: int, max_
         names = [*(args.served_model_name or [args.model]), *(lora.name for lora in args.lora_modules or ())]
         entries = checked_entries(sources, names, _limits(args)._replace(max_rows=max_rows))
         args.prelayer = Plan(entries, max_loaded, args.enable_prompt_embeds)
-        args.enable_prompt_embeds = True
+        args.enable_prompt_embeds, os.environ[penalties.SERVING] = True, "1"
         args.middleware = [f"{Middleware.__module__}.{Middleware.__name__}", *args.middleware]
     command.cmd(args)
 

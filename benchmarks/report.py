@@ -18,10 +18,10 @@ _HEADLINE = {
     "step, video 8192": "Step: 8192 tokens, video",
     "step, embeddings 8192": "Step: 8192 tokens, prompt embeddings",
     "step, mixed 8192": "Step: 8192 tokens, mixed",
-    "rotary, 256, bfloat16": "Rotary: 256 tokens",
-    "rotary, 8192, bfloat16": "Rotary: 8192 tokens",
-    "norm, rotary and write, 256, bfloat16": "Norm, rotary and cache write: 256 tokens",
-    "norm, rotary and write, 8192, bfloat16": "Norm, rotary and cache write: 8192 tokens",
+    "rotary, 256, bfloat16": "M-RoPE: 256 tokens",
+    "rotary, 8192, bfloat16": "M-RoPE: 8192 tokens",
+    "norm, rotary and write, 256, bfloat16": "Norm, RoPE and cache write: 256 tokens",
+    "norm, rotary and write, 8192, bfloat16": "Norm, RoPE and cache write: 8192 tokens",
 }
 _WITH_FIELDS = [job.title for job in WITH_FIELDS]
 _COLOURS = {"prelayer": "#0b6e4f", "vLLM": "#d1495b", "SGLang": "#edae49", "torch.compile": "#8d99ae"}

@@ -60,6 +60,8 @@ def _run(args: argparse.Namespace, folder: Folder, jobs: list[Job], rounds: int)
         with referee.turn():
             referee.record(floors(folder, device))
     elif args.command == "profile":
+        if device.type != "cuda":
+            raise SystemExit(f"profile needs --device cuda, got {device}")
         from benchmarks.race.profile import profiles
 
         with referee.turn():

@@ -77,7 +77,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 def page_with_table():
-    routes = {"The engine": [], "`model.generate`": [], "Not tested: it cannot be built tiny": []}
+    routes = {"The engine": [], "`model.generate`": [], "Not in the sweep, which cannot build it tiny": []}
     for name, verdict in sorted(IMAGE_VERDICTS.items()):
         list(routes.values())[{"served": 0, "unbuilt": 2}.get(verdict, 1)].append(f"`{name}`")
     rows = "".join(f"| {route} | {len(names)} | {', '.join(names)} |\n" for route, names in routes.items())

@@ -1,9 +1,9 @@
 """Where a job's time goes on a GPU: prelayer's kernels, by kind."""
 
+import functools
 import json
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -25,21 +25,22 @@ _PATTERNS = {
 }
 
 
-def kind_of(kernel: str) -> str:
+@functools.cache
+def _kind_of(kernel: str) -> str:
     return next(kind for kind, pattern in _PATTERNS.items() if re.search(pattern, kernel))
 
 
-def _kernel_seconds(job: Call) -> Counter[str]:
+def _seconds_by_kind(job: Call) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds_of(job)
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(path := f"{folder}/trace.json")
         kernels = [event for event in json.loads(Path(path).read_text())["traceEvents"] if event.get("cat") == "kernel"]
-    seconds: Counter[str] = Counter()
+    seconds = dict.fromkeys(_PATTERNS, 0.0)
     reached = 0.0
     for kernel in sorted(kernels, key=lambda kernel: kernel["ts"]):  # one that starts early only waits for the last
         start, reached = max(kernel["ts"], reached), max(kernel["ts"] + kernel["dur"], reached)
-        seconds[kernel["name"]] += (reached - start) / 1e6
+        seconds[_kind_of(kernel["name"])] += (reached - start) / 1e6
     return seconds
 
 
@@ -51,7 +52,5 @@ def profiles(folder: Folder, model: str, jobs: Iterable[Job], device: torch.devi
     ):
         engine(folder.requests(START, 0)), engine(folder.requests(WARMUP, 0))
         for job in jobs:
-            totals = dict.fromkeys(_PATTERNS, 0.0)
-            for name, seconds in _kernel_seconds(lambda job=job: engine(folder.requests(job, 0))).items():
-                totals[kind_of(name)] += seconds
+            totals = _seconds_by_kind(functools.partial(engine, folder.requests(job, 0)))
             yield from (Figure(job.title, kind, label, seconds, unit="s") for kind, seconds in totals.items())

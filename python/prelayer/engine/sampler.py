@@ -21,7 +21,7 @@ from prelayer.engine.penalties import Penalties
 from prelayer.engine.scheduler import Chunk
 from prelayer.engine.sequence import Sequence
 from prelayer.engine.structured import consume, masked
-from prelayer.ops.draw import draw, draw_in_torch
+from prelayer.ops.draw import draw, draw_in_torch, needs_sort
 
 _SETTINGS = operator.attrgetter("temperature", "top_k", "top_p", "min_p")
 _LOWEST = -9999.0  # JSON has no infinity
@@ -124,7 +124,6 @@ def _draw_(tokens: Tensor, scores: Tensor, sequences: list[Sequence]) -> None:
     rows = _on(scores, np.array([sequence.row for sequence in sequences]))
     settings = np.array([(*_SETTINGS(sequence.sampling), _uniform(sequence)) for sequence in sequences], np.float64)
     if scores.is_cuda and why_no_triton(scores.device):
-        is_cut = any(sequence.sampling.top_k > 0 or sequence.sampling.top_p < 1 for sequence in sequences)
-        tokens[rows] = draw_in_torch(scores, rows, _on(scores, settings), is_cut)
+        tokens[rows] = draw_in_torch(scores, rows, _on(scores, settings), needs_sort(torch.from_numpy(settings)))
     else:
         tokens[rows] = draw(scores, rows, _on(scores, settings))

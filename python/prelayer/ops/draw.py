@@ -41,11 +41,16 @@ def _(scores: Tensor, rows: Tensor, settings: Tensor) -> Tensor:
             scores, rows.contiguous(), settings.contiguous()
         )
         return out
-    return draw_in_torch(scores, rows, settings, bool(((settings[:, 1] > 0) | (settings[:, 2] < 1)).any()))
+    return draw_in_torch(scores, rows, settings, needs_sort(settings))
+
+
+def needs_sort(settings: Tensor) -> bool:
+    """Whether any row has a top_k or a top_p. Give it settings on the host, or it is a host-device sync."""
+    return bool(((settings[:, 1] > 0) | (settings[:, 2] < 1)).any())
 
 
 def draw_in_torch(scores: Tensor, rows: Tensor, settings: Tensor, is_cut: bool) -> Tensor:
-    """`is_cut` says whether any row has a top_k or a top_p. Only those need a sort."""
+    """`is_cut` is what `needs_sort` says of the settings."""
     temperature, top_k, top_p, min_p, chance = settings.split(1, dim=1)
     scores = scores[rows].float()
     weights = ((scores - scores.amax(1, keepdim=True)) / temperature.float()).exp_()

@@ -39,17 +39,19 @@ def _replace(module: Any) -> None:
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self._is_marked: dict[int, bool] = {}  # of the slots that were filled since the last step
+            self._marked_slots: set[int] = set()  # of those that were filled since the last step
 
         def add_request(self, req_idx: int, sampling_params: Any) -> Any:
-            self._is_marked[req_idx] = _MARK in (sampling_params.extra_args or ())
+            if _MARK in (sampling_params.extra_args or ()):
+                self._marked_slots.add(req_idx)
+            else:
+                self._marked_slots.discard(req_idx)
             return super().add_request(req_idx, sampling_params)
 
         def apply_staged_writes(self) -> None:
             super().apply_staged_writes()
-            while self._is_marked:
-                slot, is_marked = self._is_marked.popitem()
-                if is_marked:
-                    self.prompt_bin_mask[slot, _WORD].bitwise_and_(~(1 << _BIT))
+            for slot in self._marked_slots:
+                self.prompt_bin_mask[slot, _WORD].bitwise_and_(~(1 << _BIT))
+            self._marked_slots.clear()
 
     module.PenaltiesState = PrelayerPenaltiesState

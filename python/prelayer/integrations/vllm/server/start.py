@@ -34,7 +34,8 @@ def serve(flags: Sequence[str], sources: Sequence[Source], max_loaded: int, max_
         names = [*(args.served_model_name or [args.model]), *(lora.name for lora in args.lora_modules or ())]
         entries = checked_entries(sources, names, _limits(args)._replace(max_rows=max_rows))
         args.prelayer = Plan(entries, max_loaded, args.enable_prompt_embeds)
-        args.enable_prompt_embeds, os.environ[penalties.SERVING] = True, "1"
+        args.enable_prompt_embeds = True
+        os.environ[penalties.SERVING] = "1"
         args.middleware = [f"{Middleware.__module__}.{Middleware.__name__}", *args.middleware]
     command.cmd(args)
 
